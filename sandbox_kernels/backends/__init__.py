@@ -1,0 +1,25 @@
+"""Where kernels run. A backend is a module here with a `BACKEND`, and an entry in `BACKEND_NAMES`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+from ..errors import SandboxStartError
+from ..settings import Settings
+from .base import Backend
+
+
+def load(name: str) -> Backend:
+    """Import a backend only when it is used, since some bring a large SDK."""
+    backend: Backend = importlib.import_module(f"{__name__}.{name}").BACKEND
+    return backend
+
+
+def choose(settings: Settings) -> Backend:
+    """The backend that the settings ask for. `auto` never swaps the user's packages for an image's."""
+    if settings.backend != "auto":
+        return load(settings.backend)
+    if sys.platform == "linux" and settings.image is None:
+        return load("bubblewrap")
+    raise SandboxStartError("No backend can run an image here.")

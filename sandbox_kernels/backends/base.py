@@ -1,0 +1,117 @@
+"""What the gateway asks of a backend. A backend knows nothing of Jupyter messages.
+
+A backend runs `python -c BOOT` (see `guest.bundle`) in the sandbox, with that process's standard input and
+output joined to the socket that `Instance.connect` returns. The agent's code and orders arrive over it.
+
+For each sandbox, one thread calls `start`, `connect` and `wait` in turn and lives until the sandbox is gone.
+Other threads call the rest at any time.
+"""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ..plan import Plan
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The circumstances of one start."""
+
+    id: str
+    """Hexadecimal, and unique to this sandbox."""
+    folder: Path
+    """Private and empty. Note here whatever `Backend.reap` would have to remove, before making it."""
+    deadline: float
+    """When the `start_timeout` setting runs out, by `time.monotonic`."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Once set, `start` undoes its work and raises."""
+    progress: Callable[[str], None] = lambda text: None
+    """Takes a line of news about a slow start."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a sandbox has used since it started. None is unknown."""
+
+    memory: int | None = None
+    peak_memory: int | None = None
+    cpu_seconds: float | None = None
+    pids: int | None = None
+    oom_kills: int | None = None
+    """How many processes the memory limit has killed."""
+    forks_refused: int | None = None
+    """How often the process limit has refused a process or thread."""
+
+
+@dataclass(frozen=True)
+class Enforced:
+    """A limit that is in force."""
+
+    value: float
+    by: str
+    """The mechanism, for people: "cgroup v2", "tmpfs", "watchdog"."""
+    caveat: str = ""
+    """For a fallback, a sentence on how it is weaker and how to get the real thing. The first cell shows it."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a sandbox ended."""
+
+    status: int | None = None
+    """The exit status of its first process; negative for a signal."""
+    out_of_memory: bool = False
+    """The memory limit ended the sandbox as a whole. For single processes, see `usage.oom_kills`."""
+    detail: str = ""
+    """The sandbox's own last words, and the likely cause and fix when known. Already `text.printable`."""
+    usage: Usage = Usage()
+
+
+class Instance(Protocol):
+    """One sandbox. It ends when its link closes, and when the gateway dies, however that happens."""
+
+    isolation: str
+    """What separates it from the host, in a few words for people."""
+
+    rlimits: Mapping[str, int]
+    """Hard limits for the agent to set before it starts the kernel, such as {"RLIMIT_NPROC": 1024}."""
+
+    def connect(self) -> socket.socket:
+        """Block until there is a link, and hand it over. Raises `SandboxStartError`."""
+
+    def wait(self) -> Ending:
+        """Block until the sandbox has ended. Never raises."""
+
+    def usage(self) -> Usage:
+        """Answer at once, from the host's knowledge. The agent's reports fill the gaps."""
+
+    def limits_in_force(self, inside: Mapping[str, float]) -> Mapping[str, Enforced]:
+        """Answer at once, by setting name. `inside` is what `guest.vitals` read before any cell ran."""
+
+    def destroy(self) -> None:
+        """End every process without the guest's help, and release everything.
+
+        It makes `connect` and `wait` return. It may be called twice, from two threads, and never raises.
+        """
+
+
+class Backend(Protocol):
+    name: str
+
+    runs_host_environment: bool
+    """Whether, given no image, the guest sees the host's Python environment."""
+
+    def start(self, plan: Plan, launch: Launch) -> Instance:
+        """Raises `SandboxStartError` with the cause and the fix, and then leaves nothing behind."""
+
+    def reap(self, folder: Path) -> None:
+        """Remove what a killed gateway left, going by the notes in its `Launch.folder`.
+
+        Raises `OSError` or `SandboxError` if something remains, so that a later start tries again.
+        """

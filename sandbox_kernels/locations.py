@@ -1,0 +1,41 @@
+"""Where this package keeps its files on the host. No sandbox may reach any of them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from jupyter_core import paths
+
+
+def ceiling_file() -> Path:
+    """The administrator's file. No setting or variable moves it."""
+    if sys.platform == "win32":
+        return Path(r"C:\ProgramData\sandbox-kernels\ceiling.toml")
+    return Path("/etc/sandbox-kernels/ceiling.toml")
+
+
+def settings_file() -> Path:
+    return Path(paths.jupyter_config_dir(), "sandbox-kernels.toml").absolute()
+
+
+def runtime_dir() -> Path:
+    """Holds one folder for each live gateway."""
+    return Path(paths.jupyter_runtime_dir(), "sandbox-kernels").absolute()
+
+
+def default_audit_log() -> Path:
+    return Path(paths.jupyter_data_dir(), "sandbox-kernels", "audit.jsonl").absolute()
+
+
+def cache_dir() -> Path:
+    """Holds what can be built again, such as a microVM's boot files."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sandbox-kernels").absolute()
+
+
+def shipped(name: str) -> Path:
+    """A folder that ships with the package (`kernelspecs`, `dockers`), in a checkout or a wheel."""
+    package = Path(__file__).parent
+    installed = package / "data" / name
+    return installed if installed.is_dir() else package.parent / name

@@ -1,0 +1,85 @@
+"""The plan of a sandbox: everything that a backend needs to build one, as frozen and fully resolved data."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+SCRATCH = "/tmp"
+"""The guest's one writable scratch file system, of `Limits.disk` bytes. Every backend provides it."""
+
+HOME = SCRATCH + "/.home"
+"""The guest's home folder. The agent makes it."""
+
+MountKind = Literal["ro", "rw", "system", "scratch", "hide-dir", "hide-file", "link", "text"]
+
+
+@dataclass(frozen=True)
+class Mount:
+    """One entry in the guest's view of files.
+
+    ro, rw      the host's `source`, a real path with no link in it, with the caller's rights
+    system      like `ro`, but with only the rights that every user has: /usr, parts of /etc
+    scratch     an empty writable folder of at most `Limits.disk` bytes, thrown away at the end
+    hide-dir    an empty read-only folder over one that an earlier entry shows; later entries may lie in it
+    hide-file   an unreadable stand-in over a file, socket or FIFO that an earlier entry shows
+    link        a symbolic link to `source`
+    text        a read-only file whose content is `source`
+
+    `system`, `link` and `text` occur only where the guest runs the host's environment.
+    """
+
+    kind: MountKind
+    target: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None is unlimited. A limit in `required` was set by a person: if nothing enforces it, nothing starts."""
+
+    memory: int | None = None
+    cpus: float | None = None
+    pids: int | None = None
+    disk: int | None = None
+    required: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Account:
+    """Who the kernel is inside the sandbox. Never root."""
+
+    uid: int
+    gid: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str
+    image: str | None
+    """None: the host's environment where the backend can run it, else the backend's default image."""
+    python: str | None
+    """The host's interpreter, which runs the agent. None in an image, which brings its own."""
+    python_env: tuple[tuple[str, str], ...]
+    """What that interpreter needs to start and find pyzmq. The agent's whole environment; holds no secret."""
+    command: tuple[str, ...]
+    """The kernel's argv. The agent fills in `{connection_file}`, and a leading `python` with its own."""
+    env: tuple[tuple[str, str], ...]
+    """Added to the agent's environment for the kernel. It travels over the bridge, never in an argv."""
+    cwd: str
+    account: Account
+    mounts: tuple[Mount, ...]
+    """In the order to apply, after `SCRATCH`, /proc and /dev: a folder comes before what lies in it."""
+    home_links: tuple[tuple[str, str], ...]
+    """Names in `HOME` and where they point, so that `~/project` finds a mounted folder."""
+    limits: Limits
+    options: tuple[tuple[str, str], ...] = ()
+    """The backend's own settings that have a value, such as `runtime`."""
+
+    def digest(self) -> str:
+        """Equal for plans that give interchangeable sandboxes."""
+        return hashlib.sha256(json.dumps(dataclasses.asdict(self)).encode()).hexdigest()

@@ -1,0 +1,90 @@
+"""Every setting, declared once. Flags, variables, traits and files are all derived from this."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import values
+from .values import MountSetting, Parser
+
+BACKEND_NAMES = ("bubblewrap",)
+POLICY_PRESETS = ("off", "audit", "standard", "strict")
+LIMIT_NAMES = ("memory", "cpus", "pids", "disk", "cell_timeout", "max_output")
+
+
+def _setting(default: object, parse: Parser, help: str, *, many: bool = False) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help, "many": many})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked values. Paths are absolute, but links in them are not resolved. A limit of None is unlimited.
+
+    The defaults here are those of batch work; `sources.picker_defaults` has the ones that differ.
+    """
+
+    backend: str = _setting("auto", values.choice("auto", *BACKEND_NAMES), "What isolates the kernel.")
+    image: str | None = _setting(None, values.optional(values.word), "An OCI image to run.")
+    command: tuple[str, ...] | None = _setting(
+        None, values.optional(values.command), "The kernel's argv inside the sandbox."
+    )
+    memory: int | None = _setting(4 << 30, values.size(least=32 << 20), "Memory limit, such as 512M.")
+    cpus: float | None = _setting(2.0, values.cpus, "How many CPUs' worth of time the sandbox may use.")
+    pids: int | None = _setting(1024, values.count(least=32), "Limit on processes and threads.")
+    disk: int | None = _setting(4 << 30, values.size(least=1 << 20), "Size of scratch space: /tmp and home.")
+    cell_timeout: float | None = _setting(300.0, values.seconds, "Seconds that one cell may take.")
+    max_output: int | None = _setting(100 << 20, values.size(least=1 << 10), "Output limit for one cell.")
+    start_timeout: float | None = _setting(300.0, values.seconds, "Seconds that a start may take.")
+    workspace: str | None = _setting(None, values.optional(values.path), "The folder that the kernel works in.")
+    workspace_mode: str = _setting(
+        "rw", values.choice("rw", "ro", "discard", "empty"), "What the kernel may do to the workspace."
+    )
+    protect: tuple[str, ...] = _setting((), values.paths, "A path to make read-only.", many=True)
+    hide: tuple[str, ...] = _setting((), values.paths, "A path to hide.", many=True)
+    expose: tuple[str, ...] = _setting((), values.paths, "A path to stop protecting or hiding.", many=True)
+    exclude: tuple[str, ...] = _setting(
+        (), values.patterns, "A gitignore pattern to leave out of a copied workspace.", many=True
+    )
+    mounts: tuple[MountSetting, ...] = _setting((), values.mounts, "SOURCE[:TARGET][:ro|rw]", many=True)
+    env: tuple[tuple[str, str], ...] = _setting((), values.variables, "NAME=VALUE to set.", many=True)
+    pass_env: tuple[str, ...] = _setting((), values.names, "A variable to take from the host.", many=True)
+    env_file: str | None = _setting(None, values.optional(values.path), "A dotenv file of variables to set.")
+    policy: str = _setting(
+        "standard", values.name_or_path(*POLICY_PRESETS), "off, audit, standard, strict, or a TOML file."
+    )
+    audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
+
+    chosen: tuple[str, ...] = ()
+    """The settings that a person gave, or that the administrator's ceiling bounds."""
+    minimum_policy: str | None = None
+    """The administrator's policy, which every cell must pass as well."""
+    notices: tuple[str, ...] = ()
+    """What the ceiling changed, for the first cell."""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Settings:
+        """The inverse of `to_json`, for the gateway. It checks nothing."""
+        found = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        found["mounts"] = tuple(MountSetting(**mount) for mount in data["mounts"])
+        found["env"] = tuple((name, value) for name, value in data["env"])
+        return cls(**{name: found[name] for name in data})
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    parse: Parser
+    help: str
+    many: bool
+    """It holds a list, so its flag can be repeated."""
+
+
+DECLARED = {
+    each.name: Declaration(each.name, **each.metadata) for each in dataclasses.fields(Settings) if each.metadata
+}

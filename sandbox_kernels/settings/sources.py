@@ -1,0 +1,94 @@
+"""Gathering settings from their sources, in order of strength."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import locations
+from ..errors import SettingsError
+from ..text import one_line
+from . import ceiling
+from .declared import DECLARED, Settings
+from .values import suggestion
+
+VARIABLE_PREFIX = "SANDBOX_KERNELS_"
+
+# A stronger source adds to these. It replaces every other setting.
+_ADDITIVE = ("protect", "hide", "exclude", "env")
+_NOTHING: Mapping[str, object] = {}
+
+
+def parse(given: Mapping[str, object], base: str, origin: str) -> dict[str, Any]:
+    """Check one source's settings. Relative paths start at `base`; `origin` completes "in ..." in errors."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in DECLARED:
+            hint = suggestion(name, DECLARED) or f" The settings are: {', '.join(DECLARED)}."
+            raise SettingsError(f"Unknown setting `{one_line(name)}` in {origin}.{hint}")
+        try:
+            parsed[name] = DECLARED[name].parse(value, base)
+        except ValueError as error:
+            shown = "" if name == "env" else f" is {one_line(repr(value))}, but"  # It may hold secrets.
+            raise SettingsError(f"The setting `{name}` in {origin}{shown} {error}") from None
+    return parsed
+
+
+def resolve(
+    folder: str,
+    *,
+    overrides: Mapping[str, object] = _NOTHING,
+    spec: Mapping[str, object] = _NOTHING,
+    traits: Mapping[str, object] = _NOTHING,
+    picker: bool = False,
+) -> Settings:
+    """The settings for a kernel whose notebook is in `folder`. Raises `SettingsError`."""
+    variables = {
+        name.removeprefix(VARIABLE_PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(VARIABLE_PREFIX) and value
+    }
+    user_file = locations.settings_file()
+    chosen: dict[str, Any] = {}
+    for given, origin in (
+        (_read_toml(user_file), str(user_file)),
+        (traits, "c.SandboxProvisioner"),
+        (spec, "the kernelspec"),
+        (variables, f"the {VARIABLE_PREFIX}* variables"),
+        (overrides, "the options"),
+    ):
+        for name, value in parse(given, folder, origin).items():
+            chosen[name] = chosen.get(name, ()) + value if name in _ADDITIVE else value
+    if "env" in chosen:
+        chosen["env"] = tuple(dict(chosen["env"]).items())
+    defaults = picker_defaults() if picker else {}
+    settings = Settings(**{**defaults, **chosen}, chosen=tuple(chosen))
+    admin_file = locations.ceiling_file()
+    bounds = parse(_read_toml(admin_file), str(admin_file.parent), str(admin_file))
+    return ceiling.apply(settings, bounds, admin_file)
+
+
+def picker_defaults() -> dict[str, Any]:
+    """A person at a notebook gets more room than a batch job, and no timeout."""
+    import psutil
+
+    memory = psutil.virtual_memory().total // 2 >> 20 << 20
+    return {"memory": memory, "cpus": None, "pids": 4096, "disk": 10 << 30, "cell_timeout": None}
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        return tomllib.loads(data.decode(encoding))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise SettingsError(f"Cannot read the settings in {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"Cannot read the settings in {file}: save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f'{file} is not valid TOML: {error}. Text needs quotes: memory = "2G"') from None

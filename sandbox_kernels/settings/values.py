@@ -1,0 +1,236 @@
+"""Parsers for the values of settings, as people write them in JSON, TOML, Python, flags and variables.
+
+Each takes the value and the folder that relative paths start at, accepts its own result again, and raises
+`ValueError` with the end of a sentence that says what it takes.
+"""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from ..text import format_size
+
+Parser = Callable[[object, str], object]
+
+_NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_DURATION = re.compile(_NUMBER + r"\s*(s|m|min|h)?", re.IGNORECASE)
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MOUNT = re.compile(r"(?P<source>.+?)(?::(?P<target>/.*?))?(?::(?P<mode>ro|rw))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class MountSetting:
+    source: str
+    target: str | None = None
+    """None: at the host's path, where the backend can do that."""
+    mode: str = "ro"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, with a space before it, or nothing."""
+    nearest = difflib.get_close_matches(word.lower().replace("-", "_")[:100], list(known), n=1, cutoff=0.5)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def optional(parse: Parser) -> Parser:
+    return lambda value, base: None if value is None or value == "" else parse(value, base)
+
+
+def choice(*options: str) -> Parser:
+    def parse(value: object, base: str) -> str:
+        if isinstance(value, str) and value.strip().lower() in options:
+            return value.strip().lower()
+        raise ValueError(f"must be one of {', '.join(options)}.{suggestion(str(value), options)}")
+
+    return parse
+
+
+def word(value: object, base: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w][\w.:/@+-]{0,511}", value.strip(), re.ASCII):
+        raise ValueError("must be a name of letters, digits and . : / @ + - _")
+    return value.strip()
+
+
+def _unlimited(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() == "unlimited")
+
+
+def _number(value: object) -> float:
+    """The value as a finite number, or NaN, which fails every comparison."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
+        return math.nan
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return math.nan
+    return number if math.isfinite(number) else math.nan
+
+
+def size(*, least: int) -> Parser:
+    def parse(value: object, base: str) -> int | None:
+        if _unlimited(value):
+            return None
+        number = _number(value)
+        if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+            number = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
+        if not 0 <= number < 1 << 60:
+            raise ValueError("must be a size such as 512M or 2G, or `unlimited`.")
+        if number < least:
+            raise ValueError(f"must be at least {format_size(least)}; a number without a unit is bytes.")
+        return int(number)
+
+    return parse
+
+
+def count(*, least: int) -> Parser:
+    def parse(value: object, base: str) -> int | None:
+        if _unlimited(value):
+            return None
+        number = _number(value)
+        if not least <= number <= 1 << 22 or number != int(number):
+            raise ValueError(f"must be a whole number from {least} to {1 << 22}, or `unlimited`.")
+        return int(number)
+
+    return parse
+
+
+def cpus(value: object, base: str) -> float | None:
+    if _unlimited(value):
+        return None
+    if not 0.01 <= (number := _number(value)) <= 65536:
+        raise ValueError("must be a number such as 2 or 0.5, or `unlimited`.")
+    return number
+
+
+def seconds(value: object, base: str) -> float | None:
+    if _unlimited(value):
+        return None
+    number = _number(value)
+    if isinstance(value, str) and (match := _DURATION.fullmatch(value.strip())):
+        number = float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0].lower()]
+    if not 0 < number < 1e9:
+        raise ValueError("must be a number of seconds above 0, a time such as 5m, or `unlimited`.")
+    return number
+
+
+def _text(value: object, what: str) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError(f"must be {what}.")
+    return text
+
+
+def path(value: object, base: str) -> str:
+    return os.path.normpath(os.path.join(base, os.path.expanduser(_text(value, "a path"))))
+
+
+def name_or_path(*presets: str) -> Parser:
+    def parse(value: object, base: str) -> str:
+        wanted = f"one of {', '.join(presets)}, or the path of a TOML file"
+        text = _text(value, wanted)
+        if text.strip().lower() in presets:
+            return text.strip().lower()
+        if not os.path.splitext(text)[1] and not os.path.dirname(text):
+            raise ValueError(f"must be {wanted}.{suggestion(text, presets)}")
+        return path(text, base)
+
+    return parse
+
+
+def _items(value: object) -> list[object]:
+    """A list, a JSON list in a string, or a single item. Commas and colons belong to the item."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "[]", "[{", '{"', "[ ", "{ ")):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"looks like JSON, but cannot be read: {error}.") from None
+    if value is None or value == "":
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def paths(value: object, base: str) -> tuple[str, ...]:
+    return tuple(path(item, base) for item in _items(value))
+
+
+def patterns(value: object, base: str) -> tuple[str, ...]:
+    return tuple(_text(item, "a list of gitignore patterns") for item in _items(value))
+
+
+def command(value: object, base: str) -> tuple[str, ...]:
+    items = _items(value)
+    if len(items) == 1 and isinstance(items[0], str):
+        try:
+            items = list(shlex.split(items[0]))
+        except ValueError as error:
+            raise ValueError(f"cannot be split into words: {error}.") from None
+    argv = tuple(_text(item, "a list of words") for item in items)
+    if not any("{connection_file}" in item for item in argv):
+        raise ValueError("must hold `{connection_file}`, as a kernelspec's argv does.")
+    return argv
+
+
+def _variable(name: object) -> str:
+    if not isinstance(name, str) or not _VARIABLE.fullmatch(name):
+        raise ValueError("must name variables with letters, digits and _ only.")
+    return name
+
+
+def names(value: object, base: str) -> tuple[str, ...]:
+    words = [each for item in _items(value) for each in re.split(r"[,\s]+", _text(item, "names")) if each]
+    return tuple(_variable(each) for each in words)
+
+
+def variables(value: object, base: str) -> tuple[tuple[str, str], ...]:
+    pairs: list[tuple[object, object]] = []
+    for item in _items(value):
+        if isinstance(item, Mapping):
+            pairs += item.items()
+        elif isinstance(item, str) and "=" in item:
+            name, _, text = item.partition("=")
+            pairs.append((name, text))
+        elif isinstance(item, (tuple, list)) and len(item) == 2:
+            pairs.append((item[0], item[1]))
+        else:
+            raise ValueError("must be NAME=VALUE or a table. To take a value from the host, use `pass_env`.")
+    found = {}
+    for key, content in pairs:
+        if not isinstance(content, (str, int, float, os.PathLike)) or "\0" in str(content):
+            raise ValueError(f"must give {_variable(key)} a text or a number.")
+        found[_variable(key)] = str(content).lower() if isinstance(content, bool) else str(content)
+    return tuple(found.items())
+
+
+def mounts(value: object, base: str) -> tuple[MountSetting, ...]:
+    return tuple(_mount(item, base) for item in _items(value))
+
+
+def _mount(item: object, base: str) -> MountSetting:
+    wanted = "SOURCE[:TARGET][:ro|rw], or a table with `source`, `target` and `mode`"
+    table: Mapping[str, object]
+    if isinstance(item, MountSetting):
+        return item
+    if isinstance(item, Mapping):
+        table = item
+    elif os.path.lexists(whole := path(_text(item, wanted), base)):
+        table = {"source": whole}  # An existing path is taken whole, colons and all.
+    else:
+        match = _MOUNT.fullmatch(_text(item, wanted))
+        table = match.groupdict() if match else {}
+    mode, target = table.get("mode") or "ro", table.get("target")
+    if table.keys() - {"source", "target", "mode"} or "source" not in table or mode not in ("ro", "rw"):
+        raise ValueError(f"must be {wanted}.")
+    if target is not None:
+        target = "/" + posixpath.normpath(given := _text(target, wanted)).lstrip("/")
+        if not given.startswith("/") or target == "/":
+            raise ValueError("must have an absolute target other than /.")
+    return MountSetting(path(table["source"], base), target, str(mode))

@@ -1,0 +1,44 @@
+"""Making values and untrusted text fit to show to a person."""
+
+from __future__ import annotations
+
+import re
+
+_ANSI = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,4}[@-~]")
+# Controls other than tab and newline, line separators, bidirectional overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Drop colour codes and spell out other control characters, so that a terminal or log shows just text."""
+    text = _ANSI.sub("", text).replace("\r\n", "\n")
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    """Like `printable`, on one line of at most `limit` characters."""
+    line = " ".join(printable(text[: limit * 8]).split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def format_size(size: float) -> str:
+    """Write a number of bytes the way the settings take it: `512M`, `1.5G`."""
+    for unit in ("B", "K", "M", "G"):
+        if size < 1024:
+            return f"{round(size, 1):g}{unit}"
+        size /= 1024
+    return f"{round(size, 1):g}T"
+
+
+class Tail:
+    """The last bytes of a stream of any length, for an error message."""
+
+    def __init__(self, limit: int = 4000) -> None:
+        self._limit = limit
+        self._data = b""
+
+    def add(self, data: bytes) -> None:
+        self._data = (self._data + data[-self._limit :])[-self._limit :]
+
+    def __str__(self) -> str:
+        return printable(self._data.decode(errors="replace")).strip()
