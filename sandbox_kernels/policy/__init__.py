@@ -1,0 +1,20 @@
+"""The policy screen: it reads a cell on the host, without running it, and says whether it may run.
+
+`analysis/` works out what a cell would do, `rules` names the kinds of harm, a `SecurityPolicy` says which of
+them matter, and a `Screen` puts the three together into a `Verdict`. Importing this package loads no parser.
+"""
+
+from .policies import RestrictedModule, SecurityPattern, SecurityPolicy
+from .rules import SecurityIssueSeverity
+from .screen import Screen
+from .verdict import Finding, Verdict
+
+__all__ = [
+    "Finding",
+    "RestrictedModule",
+    "Screen",
+    "SecurityIssueSeverity",
+    "SecurityPattern",
+    "SecurityPolicy",
+    "Verdict",
+]

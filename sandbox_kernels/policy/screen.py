@@ -1,0 +1,165 @@
+"""Applying policies to the cells of one sandbox, in the order in which they run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..text import format_size, one_line
+from .policies import SecurityPolicy
+from .report import MAX_CELL, Position, Report, TooComplex
+from .rules import REMEDIES, SecurityIssueSeverity
+from .verdict import Finding, Verdict
+
+if TYPE_CHECKING:
+    from .analysis import Analyser
+
+_MAX_FINDINGS = 50
+_PATTERN_SECONDS = 0.5
+_PATTERN_SECONDS_PER_CHARACTER = 1.0 / (1 << 20)
+_SPLIT_IT = "Split the cell, and move data into a file in the workspace."
+_ASK_OWNER = "Do without it, or ask the policy's owner to allow it."
+
+
+class _Issue(NamedTuple):
+    """A finding that no threshold has weighed yet."""
+
+    rule: str
+    severity: SecurityIssueSeverity
+    position: Position
+    message: str
+    remedy: str
+
+
+class Screen:
+    """Screens cells against every policy given: the user's first, then the administrator's.
+
+    It remembers what allowed cells bound, so a new sandbox needs a new Screen. `workspace` is the guest's
+    working folder, and `granted` names the environment variables that the user gave it.
+    """
+
+    def __init__(
+        self,
+        policies: Sequence[SecurityPolicy],
+        *,
+        language: str,
+        workspace: str,
+        granted: Collection[str] = (),
+    ) -> None:
+        self._policies = [(policy, index > 0) for index, policy in enumerate(policies) if _has_checks(policy)]
+        self._context = (language, workspace, frozenset(granted))
+        self._analyser: Analyser | None = None
+        self.enforcing = any(_enforces(policy) for policy, _ in self._policies)
+
+    def check(self, code: str) -> Verdict:
+        """Screen a cell. This never raises: a cell that cannot be screened is refused."""
+        if not self._policies:
+            return Verdict()
+        try:
+            return self._check(code)
+        except TooComplex as error:
+            return self._unscreened("too-complex", str(error), _SPLIT_IT)
+        except (RecursionError, MemoryError):
+            return self._unscreened("too-complex", "The cell is nested too deeply to screen.", _SPLIT_IT)
+        except Exception as error:
+            why = f"The screen failed on this cell ({one_line(repr(error))})."
+            return self._unscreened(
+                "screen-error", why, "Word the cell differently, and report this as a bug."
+            )
+
+    def check_expression(self, text: str) -> Verdict:
+        """Screen a user expression or the debugger's input, which share the cells' names."""
+        return self.check(text)
+
+    def _check(self, code: str) -> Verdict:
+        if len(code) > MAX_CELL:
+            why = f"The cell is longer than the {format_size(MAX_CELL)} characters that can be screened."
+            return self._unscreened("too-large", why, _SPLIT_IT)
+        if self._analyser is None:
+            from .analysis import Analyser
+
+            self._analyser = Analyser(*self._context)
+        code = code.replace("\r\n", "\n").replace("\r", "\n")
+        report = self._analyser.read(code)
+        findings = []
+        for policy, by_administrator in self._policies:
+            issues = [*_analysed(policy, report), *_matched(policy, code, self._analyser)]
+            findings += [_weigh(issue, policy, by_administrator) for issue in issues]
+        verdict = _merge(findings)
+        if verdict:
+            self._analyser.remember()
+        return verdict
+
+    def _unscreened(self, rule: str, why: str, remedy: str) -> Verdict:
+        issue = _Issue(rule, SecurityIssueSeverity.HIGH, Position(1, 0), why, remedy)
+        return _merge([_weigh(issue, *each) for each in self._policies])
+
+
+def _has_checks(policy: SecurityPolicy) -> bool:
+    return bool(policy.rules or policy.patterns or policy.restricted_modules or policy.restricted_calls)
+
+
+def _enforces(policy: SecurityPolicy) -> bool:
+    return policy.severity_threshold > SecurityIssueSeverity.SAFE
+
+
+def _analysed(policy: SecurityPolicy, report: Report) -> Iterator[_Issue]:
+    for rule, lines in report.hits.items():
+        if rule in policy.rules:
+            for position, why in lines.values():
+                yield _Issue(rule.value, policy.rules[rule], position, why, REMEDIES[rule])
+    for kind, entries, used in (
+        ("module", policy.restricted_modules, report.imports),
+        ("call", policy.restricted_calls, report.calls),
+    ):
+        for entry in entries:
+            if positions := [position for name, position in used.items() if entry.covers(name)]:
+                why = f"The policy restricts `{entry.name}`" + (
+                    f": {entry.description}" if entry.description else "."
+                )
+                yield _Issue(f"restricted-{kind}", entry.severity, min(positions), why, _ASK_OWNER)
+
+
+def _matched(policy: SecurityPolicy, code: str, analyser: Analyser) -> Iterator[_Issue]:
+    deadline = time.process_time() + _PATTERN_SECONDS + len(code) * _PATTERN_SECONDS_PER_CHARACTER
+    for entry in policy.patterns:
+        shown = one_line(entry.pattern, 60)
+        try:
+            for match in entry.compiled.finditer(code, timeout=max(deadline - time.process_time(), 0.01)):
+                if not analyser.in_comment(match.start(), match.end()):
+                    start = match.start()
+                    position = Position(
+                        code.count("\n", 0, start) + 1, start - code.rfind("\n", 0, start) - 1
+                    )
+                    why = entry.description or f"The cell matches the policy's pattern '{shown}'."
+                    yield _Issue("pattern", entry.severity, position, why, _ASK_OWNER)
+                    break
+        except TimeoutError:
+            why = f"The policy's pattern '{shown}' takes too long on this cell."
+            remedy = "Simplify the pattern: a repeat inside a repeat is the usual cause."
+            yield _Issue("too-complex", SecurityIssueSeverity.HIGH, Position(1, 0), why, remedy)
+            return
+
+
+def _weigh(issue: _Issue, policy: SecurityPolicy, by_administrator: bool) -> Finding:
+    return Finding(
+        rule=issue.rule,
+        severity=issue.severity,
+        line=issue.position.line,
+        column=issue.position.column,
+        message=one_line(issue.message, 300),
+        remedy=issue.remedy,
+        blocked=_enforces(policy) and issue.severity >= policy.severity_threshold,
+        policy=policy.name,
+        by_administrator=by_administrator,
+    )
+
+
+def _merge(findings: list[Finding]) -> Verdict:
+    """Keep one of each finding that several policies share: a refusal over a warning, the administrator's first."""
+    findings.sort(key=lambda each: (not each.blocked, not each.by_administrator, -each.severity, each.line))
+    unique: dict[tuple[str, int, str], Finding] = {}
+    for each in findings:
+        unique.setdefault((each.rule, each.line, each.message), each)
+    return Verdict(list(unique.values())[:_MAX_FINDINGS])
