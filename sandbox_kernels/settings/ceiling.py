@@ -42,4 +42,6 @@ def apply(settings: Settings, bounds: Mapping[str, Any], file: Path) -> Settings
         else:
             changes[name] = bound
     bounded = [name for name, bound in bounds.items() if bound is not None and name not in settings.chosen]
-    return dataclasses.replace(settings, **changes, chosen=(*settings.chosen, *bounded), notices=tuple(notices))
+    return dataclasses.replace(
+        settings, **changes, chosen=(*settings.chosen, *bounded), notices=tuple(notices)
+    )

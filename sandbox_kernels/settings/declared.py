@@ -38,7 +38,9 @@ class Settings:
     cell_timeout: float | None = _setting(300.0, values.seconds, "Seconds that one cell may take.")
     max_output: int | None = _setting(100 << 20, values.size(least=1 << 10), "Output limit for one cell.")
     start_timeout: float | None = _setting(300.0, values.seconds, "Seconds that a start may take.")
-    workspace: str | None = _setting(None, values.optional(values.path), "The folder that the kernel works in.")
+    workspace: str | None = _setting(
+        None, values.optional(values.path), "The folder that the kernel works in."
+    )
     workspace_mode: str = _setting(
         "rw", values.choice("rw", "ro", "discard", "empty"), "What the kernel may do to the workspace."
     )
@@ -86,5 +88,7 @@ class Declaration:
 
 
 DECLARED = {
-    each.name: Declaration(each.name, **each.metadata) for each in dataclasses.fields(Settings) if each.metadata
+    each.name: Declaration(each.name, **each.metadata)
+    for each in dataclasses.fields(Settings)
+    if each.metadata
 }

@@ -1,0 +1,81 @@
+"""Packets on a stream: the number of parts, the length of each, and then the parts. No I/O."""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .session import BridgeError
+
+MAX_PARTS = 16384
+SMALL_PART = 64 << 10
+_KEPT_PARTS = 2
+
+
+class Packet(NamedTuple):
+    parts: list[bytes]
+    size: int
+    """The length of all parts as they were sent."""
+    whole: bool = True
+    """If not, it was over the limit. Only its first two parts, a Jupyter message's headers, were kept."""
+
+
+def encode(parts: Sequence[bytes]) -> list[bytes]:
+    return [struct.pack(f">{len(parts) + 1}I", len(parts), *map(len, parts)), *parts]
+
+
+class Decoder:
+    """Holds at most `limit` bytes of an unfinished packet. The bulk of a larger one is skipped as it comes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._begin()
+
+    def feed(self, data: bytes) -> list[Packet]:
+        packets = []
+        start = 0
+        while start < len(data) or not self._missing:
+            size = min(self._missing, len(data) - start)
+            if self._keeping:
+                self._piece += memoryview(data)[start : start + size]
+            start += size
+            self._missing -= size
+            if not self._missing and self._advance():
+                packets.append(Packet(self._parts, self._size, self._size <= self._limit))
+                self._begin()
+        return packets
+
+    def _begin(self) -> None:
+        self._count = 0
+        self._lengths: deque[int] | None = None
+        self._parts: list[bytes] = []
+        self._size = 0
+        self._expect(4)
+
+    def _expect(self, size: int, keep: bool = True) -> None:
+        self._piece = bytearray()
+        self._missing = size
+        self._keeping = keep
+
+    def _advance(self) -> bool:
+        """Deal with the piece that is now complete, and say whether it was the packet's last."""
+        if not self._count:
+            self._count = int.from_bytes(self._piece, "big")
+            if not 0 < self._count <= MAX_PARTS:
+                raise BridgeError(f"a message of {self._count} parts")
+            self._expect(4 * self._count)
+            return False
+        if self._lengths is None:
+            self._lengths = deque(struct.unpack(f">{self._count}I", self._piece))
+            self._size = sum(self._lengths)
+        elif self._keeping:
+            self._parts.append(bytes(self._piece))
+        if not self._lengths:
+            return True
+        index = self._count - len(self._lengths)
+        length = self._lengths.popleft()
+        is_header = index == len(self._parts) < _KEPT_PARTS and length <= SMALL_PART
+        self._expect(length, keep=self._size <= self._limit or is_header)
+        return False

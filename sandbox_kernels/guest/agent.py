@@ -1,0 +1,57 @@
+"""The agent's start. It is often the sandbox's first process, so that when it ends, everything does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+from typing import Any
+
+from .kernel import Kernel, LaunchError
+
+_PR_SET_DUMPABLE = 4
+
+
+def main(config: dict[str, Any], link: tuple[int, int]) -> int:
+    """Run the kernel until it ends or the link closes. `link` is a descriptor to read and one to write."""
+    _shield()
+    for name, value in config["rlimits"].items():
+        _, hard = resource.getrlimit(getattr(resource, name))
+        lowest = value if hard == resource.RLIM_INFINITY else min(value, hard)
+        resource.setrlimit(getattr(resource, name), (lowest, lowest))
+    try:
+        _make_home(config["home"], config["home_links"])
+        kernel = Kernel(config)
+        if not config["seeded"]:
+            kernel.start()  # First, so that it boots while this process imports pyzmq.
+        try:
+            from .relay import Relay
+        except ImportError as error:
+            raise LaunchError(f"The sandbox's Python, {sys.executable}, needs pyzmq: {error}.") from None
+        Relay(config, link, kernel).run()
+    except LaunchError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _shield() -> None:
+    """Keep cells from stopping this process or reading its descriptors, although they share its uid."""
+    # A namespace's first process gets, from inside, only the signals that it handles.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def _make_home(home: str, links: list[tuple[str, str]]) -> None:
+    os.makedirs(home, 0o700, exist_ok=True)
+    for name, target in links:
+        path = os.path.join(home, name)
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)

@@ -1,0 +1,143 @@
+"""The agent's loop: messages between the link and the kernel, the host's orders, and reports."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from functools import partial
+from typing import Any
+
+import zmq
+
+from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
+from . import vitals
+from .kernel import Kernel
+from .seed import SeedWriter
+from .sockets import KernelSockets
+
+_LOG_BACKLOG = 1 << 20
+_STRAGGLER_SECONDS = 1.0
+_LAST_WORDS_MS = 20
+
+
+class Relay:
+    def __init__(self, config: dict[str, Any], link: tuple[int, int], kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._scratch = config["scratch"]
+        self._seed = SeedWriter(config["cwd"])
+        self._reading, self._writing = link
+        self._link = Link(
+            partial(os.read, self._reading),
+            partial(os.write, self._writing),
+            host=False,
+            token=bytes.fromhex(config["token"]),
+            limits=dict.fromkeys(CHANNELS, 1 << 32),
+        )
+        self._zmq = KernelSockets(kernel.key)
+        self._unconnected = {"shell", "control", "stdin"}
+        self._announce_at: float | None = None
+        self._children, wake = os.pipe()
+        for descriptor in (*link, wake):
+            os.set_blocking(descriptor, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._poller = zmq.Poller()
+        self._poller.register(self._reading, zmq.POLLIN)
+
+    def run(self) -> None:
+        """Returns when the kernel has ended and the host has been told, or when the link closes."""
+        while not (self._link.established or self._link.closed):
+            self._step(None)
+        for descriptor in (self._children, self._kernel.output):
+            self._poller.register(descriptor, zmq.POLLIN)
+        for channel, socket in self._zmq.sockets.items():
+            self._poller.register(socket, zmq.POLLIN | (zmq.POLLOUT if channel in self._unconnected else 0))
+        status = self._kernel.reap()
+        while status is None and not self._link.closed:
+            if self._children in self._step(self._announce()):
+                status = self._kernel.reap()
+        if status is not None:
+            self._report_exit(status)
+        self._kernel.signal("SIGKILL")
+
+    def _step(self, timeout_ms: int | None) -> dict[Any, int]:
+        self._poller.register(self._writing, zmq.POLLOUT if self._link.flush() else 0)
+        ready = dict(self._poller.poll(timeout_ms))
+        if self._reading in ready:
+            for channel, packet in self._link.receive():
+                self._from_host(channel, packet.parts)
+        for channel, socket in self._zmq.sockets.items():
+            if ready.get(socket, 0) & zmq.POLLOUT:
+                self._connected(channel)
+            if ready.get(socket, 0) & zmq.POLLIN:
+                self._from_kernel(channel)
+        if self._kernel.output in ready:
+            printed = os.read(self._kernel.output, 1 << 16)
+            if self._link.backlog(LOG) < _LOG_BACKLOG:
+                self._link.send(LOG, [printed])
+        if self._children in ready:
+            os.read(self._children, 4096)
+        return ready
+
+    def _from_host(self, channel: str, parts: list[bytes]) -> None:
+        if channel == AGENT:
+            order = json.loads(parts[0])
+            if order["op"] == "signal":
+                self._kernel.signal(order["name"])
+            elif order["op"] == "vitals":
+                self._report("vitals")
+        elif channel == SEED:
+            record = json.loads(parts[0])
+            if record["op"] == "end":
+                self._kernel.start()
+            else:
+                self._seed.write(record, parts[1])
+        else:
+            self._zmq.send(channel, parts)
+
+    def _from_kernel(self, channel: str) -> None:
+        for parts in self._zmq.receive(channel):
+            if channel == "shell" and b'"execute_reply"' in parts[0]:
+                self._report("vitals")  # Ahead of the reply, so that the host can explain a failure.
+            self._link.send(channel, parts)
+
+    def _connected(self, channel: str) -> None:
+        self._poller.register(self._zmq.sockets[channel], zmq.POLLIN)
+        self._unconnected.discard(channel)
+        if channel == "shell":
+            self._announce_at = time.monotonic() + _STRAGGLER_SECONDS
+
+    def _announce(self) -> int | None:
+        """Report the start once every socket is connected. Gives the milliseconds that it will still wait.
+
+        A request for input is lost if stdin is not connected yet, but a few kernels never open it.
+        """
+        if self._announce_at is None:
+            return None
+        left = self._announce_at - time.monotonic()
+        if self._unconnected and left > 0:
+            return int(left * 1000) + 1
+        self._announce_at = None
+        self._report("started")
+        return None
+
+    def _report(self, event: str, **details: object) -> None:
+        report = {"event": event, "vitals": vitals.read(self._scratch), **details}
+        self._link.send(AGENT, [json.dumps(report).encode()])
+
+    def _report_exit(self, status: int) -> None:
+        """Pass on what the kernel sent last, but do not wait for children of it that go on printing."""
+        give_up = time.monotonic() + _STRAGGLER_SECONDS
+        while not self._link.closed and time.monotonic() < give_up and self._step(_LAST_WORDS_MS):
+            pass
+        for source in (self._kernel.output, *self._zmq.sockets.values()):
+            self._poller.unregister(source)
+        self._drain()
+        self._report("exited", status=status)
+        self._drain()
+
+    def _drain(self) -> None:
+        while not self._link.closed and (self._link.flush() or self._link.backlog(*CHANNELS)):
+            self._step(_LAST_WORDS_MS)
