@@ -1,0 +1,71 @@
+"""A kernel manager that starts sandboxed kernels and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jupyter_client.asynchronous.client import AsyncKernelClient
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+
+from ..errors import SandboxError, SandboxStartError, SettingsError
+from ..provisioner import SandboxProvisioner
+from . import kernelspecs
+
+READY_TIMEOUT = 60
+
+# Jupyter's classes log a traceback for each error that they also raise. Without a handler it would be printed.
+log = logging.getLogger("sandbox_kernels.client")
+log.addHandler(logging.NullHandler())
+
+
+class SandboxKernelManager(AsyncKernelManager):
+    """Runs `spec`, as `kernelspecs.find` gives it, with `overrides` as the strongest settings."""
+
+    def __init__(self, spec: KernelSpec, overrides: Mapping[str, object]) -> None:
+        if not kernelspecs.is_sandboxed(spec):
+            raise SettingsError(f"The kernelspec in {spec.resource_dir} does not run in a sandbox.")
+        super().__init__(kernel_name=kernelspecs.name_of(spec), log=log)
+        self._sandbox_spec = spec
+        self._sandbox_client: AsyncKernelClient | None = None
+        self.sandbox_overrides = overrides
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        """Never looked up by name, so no other kernelspec can take its place."""
+        return self._sandbox_spec
+
+    async def open(self, folder: str) -> AsyncKernelClient:
+        """Start the kernel for a notebook in `folder`, and return a client that it has answered.
+
+        Raises `SettingsError` or `SandboxStartError`. Call `close` afterwards, whatever happened.
+        """
+        try:
+            await self.start_kernel(cwd=folder)
+            client = self._sandbox_client = self.client()
+            client.start_channels(hb=False)
+            await client.wait_for_ready(timeout=READY_TIMEOUT)
+        except (OSError, RuntimeError) as error:
+            raise SandboxStartError(f"The sandbox did not start: {error}") from error
+        return client
+
+    async def status(self) -> dict[str, Any]:
+        """The gateway's report on the sandbox, or nothing if the gateway is gone."""
+        if isinstance(self.provisioner, SandboxProvisioner):
+            with contextlib.suppress(SandboxError):
+                return await self.provisioner.status()
+        return {}
+
+    async def close(self, *, now: bool = False) -> None:
+        """End the sandbox. Unless `now`, the kernel first gets a moment to flush its files."""
+        if self._sandbox_client is not None:
+            self._sandbox_client.stop_channels()
+            self._sandbox_client = None
+        try:
+            if await self.is_alive():
+                await self.shutdown_kernel(now=now)
+        finally:
+            await self.cleanup_resources()

@@ -1,0 +1,174 @@
+"""Reading notebooks as people save them. A notebook is untrusted input."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from ..errors import SettingsError
+from ..text import format_size, one_line
+
+MAX_SIZE = 256 << 20
+
+_CELL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_MIX_UPS = (
+    (rb"\A\s*\Z", "it is empty"),
+    (rb"\Aversion \S+git-lfs", "it is a Git LFS pointer. Fetch it with `git lfs pull`"),
+    (rb"(?m)^<{7} ", "it holds an unresolved merge conflict"),
+    (rb"(?i)\A\s*<(!doctype|html)", "it is a web page. Download the raw file"),
+    (rb"\APK\x03\x04", "it is a zip archive. Unpack it first"),
+)
+
+
+class _NotANotebook(Exception):
+    """Holds the cause, as the end of a sentence."""
+
+
+def read_notebook(path: str | os.PathLike[str]) -> NotebookNode:
+    """The notebook at `path` in format 4.5, without its stored outputs.
+
+    Every cell has an `id`, a `cell_type`, `metadata`, and its `source` as one string.
+    Raises `SettingsError`, naming the file and the cause.
+    """
+    name = one_line(os.fspath(path), 1000)
+    try:
+        notebook: NotebookNode = nbformat.from_dict(_normalise(_parse(_read(path))))  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
+    except RecursionError:
+        raise SettingsError(f"Cannot read {name} as a notebook: it is nested too deeply.") from None
+    except _NotANotebook as cause:
+        raise SettingsError(f"Cannot read {name} as a notebook: {cause}.") from None
+    return notebook
+
+
+def language_of(notebook: NotebookNode) -> str | None:
+    """The language that the notebook claims to be in, in lower case."""
+    for table, key in (("kernelspec", "language"), ("language_info", "name")):
+        language = _table(notebook.metadata.get(table)).get(key)
+        if isinstance(language, str) and language.strip():
+            return plain_language(language)
+    return None
+
+
+def plain_language(name: str) -> str:
+    """One spelling for `Python`, `python3`, `ipython` and the like."""
+    name = one_line(name, 40).lower()
+    return "python" if re.fullmatch(r"i?python ?[\d.]*", name) else name
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    def without_waiting(name: str, flags: int) -> int:
+        return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))  # Opening a FIFO would block.
+
+    with open(path, "rb", opener=without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise _NotANotebook("it is not a regular file")
+        if status.st_size > MAX_SIZE:
+            raise _NotANotebook(f"it is larger than {format_size(MAX_SIZE)}. Clear its outputs first")
+        return file.read(status.st_size)
+
+
+def _parse(data: bytes) -> object:
+    try:
+        return json.loads(data)  # From bytes, it detects UTF-8, -16 and -32, with or without a BOM.
+    except json.JSONDecodeError as error:
+        cause = f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text. Save it as UTF-8"
+    except ValueError:
+        cause = "it holds a number that is too long"
+    head = data[: 1 << 20]
+    raise _NotANotebook(next((mix_up for pattern, mix_up in _MIX_UPS if re.search(pattern, head)), cause))
+
+
+def _table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _normalise(document: object) -> dict[str, Any]:
+    top = _table(document)
+    version = str(top.get("nbformat", 4)).partition(".")[0]
+    if version not in ("3", "4"):
+        raise _NotANotebook(f"its `nbformat` is {one_line(version, 20)}, and only 3 and 4 can be read")
+    cells = _cells_of_version_3(top) if version == "3" else top.get("cells")
+    if not isinstance(cells, list):
+        raise _NotANotebook("it is JSON, but has no list of `cells`")
+    cells = [_cell(cell, number) for number, cell in enumerate(cells, 1)]
+    _give_ids(cells)
+    stale = ("signature", "widgets")  # Both describe the stored outputs.
+    metadata = {key: value for key, value in _table(top.get("metadata")).items() if key not in stale}
+    return {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}
+
+
+def _cells_of_version_3(top: dict[str, Any]) -> list[object]:
+    sheets = top.get("worksheets")
+    lists = [_table(sheet).get("cells") for sheet in sheets] if isinstance(sheets, list) else [None]
+    cells: list[object] = []
+    for each in lists:
+        if not isinstance(each, list):
+            raise _NotANotebook("its `nbformat` is 3, but it has no `worksheets` with `cells`")
+        for cell in each:
+            cells.append(_upgrade(_table(cell), len(cells) + 1))
+    return cells
+
+
+def _upgrade(cell: dict[str, Any], number: int) -> dict[str, Any]:
+    kind = cell.get("cell_type")
+    lines = cell.get("input" if kind == "code" else "source", "")
+    # Early writers of this format left out the line ends.
+    bare = isinstance(lines, list) and bool(lines) and not str(lines[0]).endswith(("\n", "\r"))
+    source = _source(lines, number, "\n" if bare else "")
+    if kind == "heading":
+        level = cell["level"] if cell.get("level") in range(1, 7) else 1
+        source = "#" * int(level) + " " + " ".join(source.splitlines())
+    kind = "markdown" if kind in ("heading", "html") else kind
+    return {"cell_type": kind, "source": source, "metadata": cell.get("metadata")}
+
+
+def _source(lines: object, number: int, separator: str = "") -> str:
+    if isinstance(lines, str):
+        return lines
+    if isinstance(lines, list) and all(isinstance(line, str) for line in lines):
+        return separator.join(lines)
+    raise _NotANotebook(f"cell {number} has no text as its `source`")
+
+
+def _cell(given: object, number: int) -> dict[str, Any]:
+    found = _table(given)
+    kind = found.get("cell_type")
+    if kind not in ("code", "markdown", "raw"):
+        raise _NotANotebook(f"the `cell_type` of cell {number} is not code, markdown or raw")
+    metadata = _table(found.get("metadata"))
+    metadata.pop("execution", None)
+    tags = metadata.get("tags") or []
+    if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
+        raise _NotANotebook(f"the `tags` of cell {number} are not a list of words")
+    if "tags" in metadata:
+        metadata["tags"] = list(dict.fromkeys(tags))
+    source = _source(found.get("source"), number)
+    cell = {"cell_type": kind, "id": found.get("id"), "metadata": metadata, "source": source}
+    if kind == "code":
+        cell.update(execution_count=None, outputs=[])
+    elif attachments := _table(found.get("attachments")):
+        cell["attachments"] = {name: _table(bundle) for name, bundle in attachments.items()}
+    return cell
+
+
+def _give_ids(cells: list[dict[str, Any]]) -> None:
+    """Keep each valid id where it first occurs. The others depend on position only, so that reruns agree."""
+    unused = {cell["id"] for cell in cells if isinstance(cell["id"], str) and _CELL_ID.fullmatch(cell["id"])}
+    taken = set(unused)
+    spare = (name for number in range(1, 2 * len(cells) + 1) if (name := f"cell-{number}") not in taken)
+    for cell in cells:
+        if isinstance(cell["id"], str) and cell["id"] in unused:
+            unused.remove(cell["id"])
+        else:
+            cell["id"] = next(spare)

@@ -1,0 +1,92 @@
+"""nbclient, made fit to record the output of a hostile kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jupyter_client.asynchronous.client import AsyncKernelClient
+from nbclient.client import NotebookClient
+from nbclient.exceptions import CellExecutionComplete
+from nbformat import NotebookNode
+
+from ..text import format_size
+from .manager import log
+
+CELLS_OF_OUTPUT = 5
+"""A whole notebook may keep this many times `max_output`: it is held on the host, outside every limit."""
+
+_MESSAGE_OVERHEAD = 200
+
+
+class Recorder(NotebookClient):
+    """Runs cells on a kernel that someone else owns, and leaves it to the caller to judge their replies."""
+
+    def __init__(self, notebook: NotebookNode, client: AsyncKernelClient, max_output: int | None) -> None:
+        # The gateway always ends a cell's output with `idle`, so the wait for it can be long.
+        super().__init__(notebook, log=log, allow_errors=True, iopub_timeout=600)
+        self.kc = client
+        self.on_cell_executed = self._keep_reply
+        self._reply: dict[str, Any] = {}
+        self._budget = None if max_output is None else max_output * CELLS_OF_OUTPUT
+        self._spent = 0
+        self._cut_cell: int | None = None
+
+    def runnable(self) -> list[int]:
+        """The indexes of the cells that hold code to run."""
+        return [
+            index
+            for index, cell in enumerate(self.nb.cells)
+            if cell.cell_type == "code"
+            and cell.source.strip()
+            and self.skip_cells_with_tag not in cell.metadata.get("tags", ())
+        ]
+
+    async def record_language(self) -> None:
+        assert self.kc is not None
+        reply = await self.async_wait_for_reply(self.kc.kernel_info())
+        if reply and isinstance(language := reply["content"].get("language_info"), dict):
+            self.nb.metadata["language_info"] = language
+
+    async def run_cell(self, index: int) -> dict[str, Any]:
+        """Run a cell to its end, and return the reply."""
+        await self.async_execute_cell(self.nb.cells[index], index, self.code_cells_executed + 1)
+        return self._reply
+
+    def process_message(
+        self, msg: dict[str, Any], cell: NotebookNode, cell_index: int
+    ) -> NotebookNode | None:
+        try:
+            if msg["msg_type"] in ("status", "execute_input") or self._afford(msg, cell, cell_index):
+                return super().process_message(msg, cell, cell_index)
+        except CellExecutionComplete:
+            raise
+        except Exception:  # nbclient trusts a message's shape, and fails in many ways on a wrong one.
+            log.debug("Dropped a malformed message", exc_info=True)
+        return None
+
+    def _keep_reply(self, *, execute_reply: dict[str, Any], **_: object) -> None:
+        self._reply = execute_reply
+
+    def _afford(self, msg: dict[str, Any], cell: NotebookNode, cell_index: int) -> bool:
+        if self._budget is None:
+            return True
+        # An update is copied into every earlier output that has its display id.
+        display_id = (msg["content"].get("transient") or {}).get("display_id")
+        copies = 1 + sum(map(len, self._display_id_map.get(display_id, {}).values()))
+        self._spent += _MESSAGE_OVERHEAD + copies * _size([msg["content"], msg["buffers"]])
+        if self._spent > self._budget and self._cut_cell != cell_index:
+            self._cut_cell = cell_index
+            text = (
+                f"Output is cut here: the notebook has produced more than {format_size(self._budget)}, "
+                f"which is {CELLS_OF_OUTPUT} times the `max_output` setting.\n"
+            )
+            cell.outputs.append(NotebookNode(output_type="stream", name="stderr", text=text))
+        return self._spent <= self._budget
+
+
+def _size(value: object) -> int:
+    if isinstance(value, (str, bytes, memoryview)):
+        return len(value) + 2
+    if isinstance(value, dict):
+        return 2 + sum(_size(key) + _size(item) for key, item in value.items())
+    return 2 + sum(map(_size, value)) if isinstance(value, list) else 4
