@@ -1,0 +1,176 @@
+"""How a program is confined, as data, and the bubblewrap options that say the same."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import SandboxStartError
+from ..plan import SCRATCH, Account, Limits, Mount
+from . import seccomp
+from .launcher import Refusal, open_without_links
+
+Word = str | tuple[str, str | bytes]
+"""An argument, or a pair for the launcher to open: a mount's kind and its source, or "data" and content."""
+
+SHARED_MEMORY = "/dev/shm"
+MOST_ARGUMENTS = 9000
+"""bwrap's own limit."""
+
+_FROM_HOST = ("ro", "rw", "system")
+_PROC_HIDDEN = "acpi asound interrupts kcore keys latency_stats sched_debug scsi timer_list timer_stats"
+_PROC_READ_ONLY = "bus fs irq sys sysrq-trigger"
+_ISOLATION = (
+    *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
+    *("--unshare-cgroup", "--disable-userns", "--new-session", "--die-with-parent"),
+    *("--cap-drop", "ALL", "--hostname", "sandbox"),
+)
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """A program, and all that it gets. It has no network and no capabilities, and is never host uid 0."""
+
+    argv: tuple[str, ...]
+    account: Account
+    mounts: tuple[Mount, ...]
+    """Applied over a read-only root that holds only `SCRATCH`, /proc, /dev and /dev/shm."""
+    env: tuple[tuple[str, str], ...] = ()
+    """The whole environment, but for the PWD that bwrap adds."""
+    cwd: str = "/"
+    limits: Limits = field(default_factory=Limits)
+    devices: tuple[str, ...] = ()
+    """Device nodes of the host that it may open, such as /dev/kvm."""
+    syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES
+    reaps_orphans: bool = False
+    """The program can be process 1. Otherwise bwrap supplies one."""
+
+    def scratch_folders(self) -> list[str]:
+        """The writable folders whose content is held in memory."""
+        return [SCRATCH, SHARED_MEMORY, *(mount.target for mount in self.mounts if mount.kind == "scratch")]
+
+
+def bwrap_options(confinement: Confinement) -> list[Word]:
+    """Everything but the filter and the command. Makes the mount points that are missing in `rw` sources."""
+    account, limits = confinement.account, confinement.limits
+    mounts = [*_proc_masks(), *_with_mount_points(confinement.mounts)]
+    words: list[Word] = [*_ISOLATION, "--uid", str(account.uid), "--gid", str(account.gid)]
+    if confinement.reaps_orphans:
+        words.append("--as-pid-1")
+    for name, value in confinement.env:
+        words += ["--setenv", name, value]
+    words += ["--chdir", confinement.cwd, "--proc", "/proc", "--dev", "/dev"]
+    words += ["--perms", "1777", *_tmpfs(SHARED_MEMORY, limits.memory)]
+    words += ["--perms", "1777", *_tmpfs(SCRATCH, limits.disk)]
+    for name in _PROC_READ_ONLY.split():
+        words += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
+    for device in confinement.devices:
+        words += ["--dev-bind", ("device", device), device]
+    for mount in mounts:
+        words += _mount_options(mount, limits)
+    # Last, because bwrap has to make mount points in them.
+    topmost = {"/": "hide-dir", "/dev": "hide-dir"} | {mount.target: mount.kind for mount in mounts}
+    for target, kind in topmost.items():
+        if kind == "hide-dir":
+            words += ["--remount-ro", target]
+    return words
+
+
+def _tmpfs(target: str, size: int | None) -> list[Word]:
+    return [
+        "--size",
+        str(size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
+        "--tmpfs",
+        target,
+    ]
+
+
+def _mount_options(mount: Mount, limits: Limits) -> list[Word]:
+    match mount.kind:
+        case "rw":
+            return ["--bind-fd", (mount.kind, mount.source), mount.target]
+        case "ro" | "system":
+            return ["--ro-bind-fd", (mount.kind, mount.source), mount.target]
+        case "scratch":
+            return _tmpfs(mount.target, limits.disk)
+        case "hide-dir":
+            return ["--tmpfs", mount.target]
+        case "hide-file":  # Mounted nodev, so that opening it fails.
+            return ["--ro-bind", "/dev/null", mount.target]
+        case "link":
+            return ["--symlink", mount.source, mount.target]
+        case "text":
+            return ["--perms", "0644", "--ro-bind-data", ("data", mount.source), mount.target]
+
+
+def _proc_masks() -> Iterator[Mount]:
+    for name in _PROC_HIDDEN.split():
+        if os.path.exists(path := f"/proc/{name}"):
+            yield Mount("hide-dir" if os.path.isdir(path) else "hide-file", path)
+
+
+def _with_mount_points(mounts: Sequence[Mount]) -> Iterator[Mount]:
+    """Check each mount point that lies in a host folder, and drop the masks of what has since gone.
+
+    Before 0.12, bwrap follows links while it makes a mount point, even out to the host. So it is left none
+    to make where a guest could have written.
+    """
+    earlier: dict[str, Mount] = {}
+    for mount in mounts:
+        above = mount.target
+        while above not in earlier and above != (parent := posixpath.dirname(above)):
+            above = parent
+        holder = earlier.get(above)
+        if holder and holder.kind in _FROM_HOST:
+            path = posixpath.normpath(posixpath.join(holder.source, posixpath.relpath(mount.target, above)))
+            try:
+                if not _ensure_mount_point(mount, holder, path):
+                    continue
+            except Refusal as refusal:
+                raise SandboxStartError(str(refusal)) from None
+            except OSError as error:
+                raise SandboxStartError(f"Cannot mount anything on {path}: {error.strerror}.") from None
+        earlier[mount.target] = mount
+        yield mount
+
+
+def _ensure_mount_point(mount: Mount, holder: Mount, path: str) -> bool:
+    """False if the mount is not needed."""
+    if mount.kind == "link" and os.path.islink(path):
+        return False
+    try:
+        os.close(open_without_links(os.fsencode(path)))
+    except FileNotFoundError:
+        if mount.kind in ("hide-dir", "hide-file"):
+            return False
+        if holder.kind != "rw" or mount.kind == "link":
+            raise SandboxStartError(
+                f"Cannot mount anything on {mount.target}: it does not exist, and {holder.target} is "
+                f"read-only. Create {path}, or choose another target."
+            ) from None
+        if mount.source == path:
+            return True  # The launcher reports the missing source.
+        is_file = mount.kind == "text" or (mount.kind in _FROM_HOST and not os.path.isdir(mount.source))
+        _create(os.fsencode(path), is_file=is_file)
+    return True
+
+
+def _create(path: bytes, *, is_file: bool) -> None:
+    folder, name = os.path.split(path)
+    try:
+        parent = open_without_links(folder)
+    except FileNotFoundError:
+        _create(folder, is_file=False)
+        parent = open_without_links(folder)
+    try:
+        if is_file:
+            os.mknod(name, stat.S_IFREG | 0o644, dir_fd=parent)
+        else:
+            os.mkdir(name, dir_fd=parent)
+    except FileExistsError:  # Another start may have made it, and so may a guest.
+        os.close(open_without_links(path))
+    finally:
+        os.close(parent)

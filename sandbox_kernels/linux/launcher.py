@@ -1,0 +1,260 @@
+"""The steps between fork and exec, as a script, because the gateway has threads and cannot run them itself.
+
+`python -I -S launcher.py FD` writes one byte to the socket FD, reads its orders from it, and becomes bwrap.
+It is on the path of every start, so it imports next to nothing, and nothing of this package.
+
+A root caller gets more steps. bwrap run by root leaves the guest as host uid 0, which owns /etc/shadow and
+most of /proc/sys. So the launcher changes to an unused uid first. That uid cannot reach the caller's files,
+so before that it mounts them on a private stage, with their owner mapped to the new uid.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import resource
+import stat
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_STAGE = b"/tmp"  # Covered only in the launcher's own mount namespace. bwrap needs it to exist too.
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_UNBINDABLE, _MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
+
+_libc: Any = None
+
+
+class Refusal(Exception):
+    """A reason not to start, worded for the user."""
+
+
+def libc(function: str, *arguments: int | bytes | None) -> int:
+    """Call the C library. conda's and uv's builds of Python lack the newer functions of `os`."""
+    global _libc
+    import ctypes
+
+    _libc = _libc or ctypes.CDLL(None, use_errno=True)
+    result: int = getattr(_libc, function)(
+        *(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)
+    )
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def memory_file(content: bytes) -> int:
+    fd = os.memfd_create("data") if hasattr(os, "memfd_create") else libc("memfd_create", b"data", 1)
+    os.pwrite(fd, content, 0)
+    return fd
+
+
+def open_without_links(path: bytes) -> int:
+    """An O_PATH descriptor for an absolute path. Raises `Refusal` if any part of it is a symbolic link."""
+    fd = os.open(b"/", os.O_PATH)
+    for name in filter(None, path.split(b"/")):
+        parent = fd
+        try:
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        finally:
+            os.close(parent)
+        if stat.S_ISLNK(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise Refusal(
+                f"Cannot mount {os.fsdecode(path)}: {os.fsdecode(name)} is a symbolic link, which a sandbox "
+                "could have made. Check where it leads, then remove it or name the real path."
+            )
+    return fd
+
+
+def id_ranges(kind: str) -> list[tuple[int, ...]]:
+    """The `uid` or `gid` values that exist here: first id, first id in the parent namespace, count."""
+    with open(f"/proc/self/{kind}_map", "rb") as lines:
+        return [tuple(map(int, line.split())) for line in lines]
+
+
+def _write(path: str | bytes, content: bytes) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(content)
+
+
+def _swap_map(kind: str, one: int, other: int) -> bytes:
+    """A map that exchanges two ids. It keeps the rest, since nobody may write to an unmapped owner's file."""
+    rows = {(one, other, 1), (other, one, 1)}
+    for first, _, count in id_ranges(kind):
+        end = first + count
+        for cut in [*sorted(n for n in {one, other} if first <= n < end), end]:
+            if cut > first:
+                rows.add((first, first, cut - first))
+            first = cut + 1
+    return b"".join(b"%d %d %d\n" % row for row in rows)
+
+
+class _Stage:
+    """A root caller's sources, mounted where the unprivileged `host_id` can reach them."""
+
+    def __init__(self, host_id: int) -> None:
+        self._host_id = host_id
+        self._namespaces: dict[tuple[int, int], int] = {}
+        self._count = 0
+
+    @staticmethod
+    def leave_host_mounts() -> None:
+        try:
+            libc("unshare", _CLONE_NEWNS)
+            libc("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+        except OSError as error:
+            raise Refusal(f"Creating new namespace failed: {error.strerror}") from None
+
+    def open(self) -> None:
+        libc("mount", b"stage", _STAGE, b"tmpfs", 0, b"mode=755,size=1m")
+        libc("mount", None, _STAGE, None, _MS_UNBINDABLE, None)  # Or a source of /tmp would show the stage.
+
+    def add(self, kind: str, path: bytes, source: int) -> bytes:
+        self._count += 1
+        place = b"%s/%d" % (_STAGE, self._count)
+        status = os.fstat(source)
+        if kind == "device":
+            os.mknod(place, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
+            os.chown(place, self._host_id, self._host_id)
+            return place
+        (os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod)(place)
+        if kind != "system":
+            try:
+                self._mount_mapped(source, status, place)
+                return place
+            except OSError as error:
+                if kind == "rw":
+                    raise Refusal(
+                        f"Cannot give the sandbox write access to {os.fsdecode(path)}: a sandbox started by "
+                        f"root needs an ID-mapped mount there, and making one failed ({error.strerror}). Run "
+                        "as an ordinary user, use a folder on ext4, XFS or Btrfs with Linux 5.12 or later, "
+                        "or make it read-only (for the workspace, set `workspace_mode` to `ro` or `discard`)."
+                    ) from None
+        libc("mount", b"/proc/self/fd/%d" % source, place, None, _MS_BIND | _MS_REC, None)
+        return place
+
+    def _mount_mapped(self, source: int, status: os.stat_result, place: bytes) -> None:
+        callers = status.st_uid == 0 or status.st_mode & stat.S_IWOTH
+        owner = (0, os.getegid()) if callers else (status.st_uid, status.st_gid)
+        if owner not in self._namespaces:
+            self._namespaces[owner] = self._mapping_namespace(*owner)
+        fields = (_MOUNT_ATTR_IDMAP, 0, 0, self._namespaces[owner])
+        attributes = b"".join(field.to_bytes(8, sys.byteorder) for field in fields)
+        whole = _AT_EMPTY_PATH | _AT_RECURSIVE
+        tree = libc("syscall", _OPEN_TREE, source, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | whole)
+        try:
+            try:
+                libc("syscall", _MOUNT_SETATTR, tree, b"", whole, attributes, len(attributes))
+            except OSError:  # Perhaps only a file system mounted further down cannot be mapped.
+                libc("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, attributes, len(attributes))
+            libc("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, place, _MOVE_MOUNT_F_EMPTY_PATH)
+        finally:
+            os.close(tree)
+
+    def _mapping_namespace(self, uid: int, gid: int) -> int:
+        """The kernel takes a mount's map from a user namespace, and only a process can make one."""
+        (result, report), (hold, release) = os.pipe(), os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(release)
+                try:
+                    os.write(report, bytes([libc("unshare", _CLONE_NEWUSER)]))
+                except OSError as error:
+                    os.write(report, bytes([error.errno or 1]))
+                os.read(hold, 1)
+            finally:
+                os._exit(0)
+        try:
+            os.close(report)
+            if code := (os.read(result, 1) or b"\1")[0]:
+                raise Refusal(f"Creating new namespace failed: {os.strerror(code)}")
+            _write(f"/proc/{child}/uid_map", _swap_map("uid", uid, self._host_id))
+            _write(f"/proc/{child}/gid_map", _swap_map("gid", gid, self._host_id))
+            return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+        finally:
+            for fd in (result, hold, release):
+                os.close(fd)
+            os.waitpid(child, 0)
+
+
+def _open_source(path: bytes) -> int:
+    try:
+        return open_without_links(path)
+    except OSError as error:
+        raise Refusal(f"Cannot mount {os.fsdecode(path)}: {error.strerror}.") from None
+
+
+def _for_bwrap(fd: int) -> bytes:
+    os.set_inheritable(fd, True)  # bwrap closes each one once it has used it.
+    return b"%d" % fd
+
+
+def _resolve(words: list[Any], stage: _Stage | None) -> list[bytes]:
+    """Replace each pair of a kind and a path, or of "data" and content, with what bwrap can use."""
+    pairs = {at: word for at, word in enumerate(words) if isinstance(word, tuple)}
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, len(pairs) + 256)), hard))
+    fds = {at: (memory_file if kind == "data" else _open_source)(what) for at, (kind, what) in pairs.items()}
+    if stage:
+        stage.open()
+    resolved = list(words)
+    for at, (kind, what) in pairs.items():
+        if stage and kind != "data":
+            what = stage.add(kind, what, fds[at])
+            os.close(fds[at])
+            fds[at] = os.open(what, os.O_PATH)
+        resolved[at] = what if kind == "device" else _for_bwrap(fds[at])
+    return resolved
+
+
+def _forbid_core_dumps() -> None:
+    # A program that core dumps are piped to is started whatever the limit, unless the limit is exactly 1.
+    try:
+        with open("/proc/sys/kernel/core_pattern", "rb") as pattern:
+            size = int(pattern.read(1) == b"|")
+        resource.setrlimit(resource.RLIMIT_CORE, (size, size))
+    except (OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _launch(orders: dict[str, Any]) -> None:
+    host_id = orders["host_id"]
+    program = os.open(orders["bwrap"], os.O_PATH)
+    stage = None if host_id is None else _Stage(host_id)
+    if stage:
+        stage.leave_host_mounts()
+    options = memory_file(b"".join(word + b"\0" for word in _resolve(orders["options"], stage)))
+    _forbid_core_dumps()
+    if orders["affinity"]:
+        os.sched_setaffinity(0, orders["affinity"])
+    for path in orders["join"]:
+        _write(path, b"0")
+    if host_id is not None:
+        os.setgroups([])
+        os.setresgid(host_id, host_id, host_id)
+        os.setresuid(host_id, host_id, host_id)
+    reachable = os.access(orders["bwrap"], os.X_OK)  # By path where possible: that names the process.
+    argv = [b"bwrap", b"--args", _for_bwrap(options), b"--", *orders["argv"]]
+    os.execve(orders["bwrap"] if reachable else program, argv, {})
+
+
+def _main() -> None:
+    with open(int(sys.argv[1]), "r+b", buffering=0) as channel:
+        channel.write(b".")
+        orders = marshal.loads(channel.readall())
+    try:
+        _launch(orders)
+    except Refusal as refusal:
+        sys.exit(str(refusal))
+    except OSError as error:
+        sys.exit(f"Could not prepare the sandbox: {error}")
+
+
+if __name__ == "__main__":
+    _main()
