@@ -1,0 +1,202 @@
+"""Finding the software that the guest needs: this interpreter's environment, and that of `command`.
+
+Nothing is run. An environment that a guest could have written is believed only as far as it points into its
+own project, or at a real Python installation.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import site
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from . import imports
+from .links import Links, names_in, read_text
+from .paths import nearest, within
+from .places import Places
+
+# Of a prefix that holds other things too, such as ~/.local, only these are shown.
+_CORE_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg", "conda-meta")
+_FURTHER_PARTS = ("libexec", "share", "conf")
+
+
+@dataclass
+class Environment:
+    """Paths are as programs name them: absolute, with their links unresolved."""
+
+    prefixes: list[str] = field(default_factory=list)
+    installed: list[str] = field(default_factory=list)
+    """Folders and files that are software through and through."""
+    entries: list[str] = field(default_factory=list)
+    """The import path. A folder below an entry may be someone's notebooks."""
+    extras: list[str] = field(default_factory=list)
+    """What only the guest's kernel needs, so that it is shown but not protected."""
+    refused: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    """What the kernel needs to find these, now that its home is another."""
+
+
+class Finder:
+    def __init__(self, links: Links, places: Places, workspace: str) -> None:
+        self.found = Environment()
+        self._links = links
+        self._places = places
+        self._workspace = workspace
+        self._real_parts: set[str] = set()
+
+    def add_own(self) -> None:
+        """The environment of the interpreter that runs this code."""
+        for prefix in dict.fromkeys((sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)):
+            self._add_prefix(os.path.abspath(prefix))
+        self._add_installed(os.path.abspath(sys.executable))
+        self._add_base_link(sys.prefix)
+        sites = [each for each in site.getsitepackages() if os.path.isdir(each)]
+        if site.ENABLE_USER_SITE:
+            sites.append(self._add_user_site(site.getusersitepackages()))
+        # Without -P, the first entry is the script's own folder.
+        self._add(self.found.entries, sys.path[0 if sys.flags.safe_path else 1 :])
+        self._add_sites(sites, None)
+        libraries = split_path(os.environ.get("LD_LIBRARY_PATH", ""))
+        needed = [each for each in libraries if any(name.startswith("libpython") for name in names_in(each))]
+        self._add(self.found.installed, needed)
+
+    def add_program(self, path: str, depth: int = 0) -> None:
+        """A program, the environment that it belongs to, and the interpreter that its first line names."""
+        route = self._links.route(path)
+        link = self._links.suspect(path)
+        area = self._links.area(os.path.dirname(link or route.real))
+        for each in (path, *(place for place, _ in route.links), route.real):
+            self._add_surroundings(each, area)
+        if not self._add(self.found.installed, [path], area):
+            return
+        if os.path.basename(path) in ("R", "Rscript"):
+            self._add_r_libraries()
+        first_line = re.match(r"#! *(/\S+)", read_text(route.real, 512))
+        if first_line and depth < 4 and not area and os.path.isfile(first_line[1]):
+            self.add_program(os.path.normpath(first_line[1]), depth + 1)
+
+    def add_extras(self, paths: Iterable[str]) -> None:
+        self._add(self.found.extras, filter(os.path.exists, paths))
+
+    def _add_surroundings(self, program: str, area: str | None) -> None:
+        folder = os.path.dirname(program)
+        prefix = os.path.dirname(folder)
+        if os.path.basename(folder) != "bin" or prefix in self.found.prefixes or prefix == "/":
+            return
+        real = self._links.route(prefix).real
+        if is_venv(prefix) or is_conda(prefix) or _is_python(prefix):
+            self._add_python(prefix, area and self._links.area(real))
+        elif not area:
+            parts = _CORE_PARTS if self._places.is_mixed(real) else _CORE_PARTS + _FURTHER_PARTS
+            self._add(self.found.installed, filter(os.path.exists, (f"{prefix}/{each}" for each in parts)))
+
+    def _add_python(self, prefix: str, area: str | None) -> None:
+        self._add_prefix(prefix)
+        self._add_base_link(prefix)
+        self._add_sites(_sites(prefix), area)
+        if is_venv(prefix):
+            config = _venv_config(prefix)
+            base = os.path.dirname(os.path.normpath(config.get("home", "")))
+            if not os.path.isabs(base) or not _is_python(base):
+                return
+            self._add_prefix(base)
+            if config.get("include-system-site-packages", "").lower() != "true":
+                return
+            self._add_sites(_sites(base), self._links.area(self._links.route(base).real))
+        versions = {os.path.basename(each) for each in _glob(prefix, "lib/python3*")}
+        for version in sorted(versions):
+            if os.path.isdir(user_site := os.path.join(site.getuserbase(), "lib", version, "site-packages")):
+                self._add_sites([self._add_user_site(user_site)], None)
+
+    def _add_prefix(self, prefix: str) -> None:
+        if prefix in self.found.prefixes:
+            return
+        self.found.prefixes.append(prefix)
+        real = self._links.route(prefix).real
+        if self._places.is_mixed(real) or (is_venv(prefix) and within(self._workspace, real)):
+            parts = (os.path.join(prefix, part) for part in _CORE_PARTS)
+            self._add(self.found.installed, filter(os.path.exists, parts))
+        else:
+            self._add_installed(prefix)
+
+    def _add_base_link(self, prefix: str) -> None:
+        """A venv finds its base by the name in pyvenv.cfg, which uv and Homebrew make a link."""
+        home = os.path.normpath(_venv_config(prefix).get("home", ""))
+        if os.path.isabs(home) and _is_python(os.path.dirname(home)):
+            self._add_prefix(os.path.dirname(home))
+
+    def _add_installed(self, path: str) -> None:
+        self.found.installed.append(path)
+        self._real_parts.add(self._links.route(path).real)
+
+    def _add_user_site(self, user_site: str) -> str:
+        self._add(self.found.installed, [user_site])
+        if os.path.isdir(user_site):
+            self.found.variables["PYTHONUSERBASE"] = base = os.path.abspath(site.getuserbase())
+            self._add(self.found.installed, filter(os.path.isdir, [os.path.join(base, "bin")]))
+        return user_site
+
+    def _add_sites(self, sites: Iterable[str], area: str | None) -> None:
+        for each in sites:
+            if self._add(self.found.installed, [each], area):
+                entries = self._add(self.found.entries, imports.path_entries(each), area)
+                self._add(self.found.installed, imports.redirected(each), area)
+                for entry in entries:
+                    self._add(self.found.installed, imports.link_tree(entry), area)
+
+    def _add_r_libraries(self) -> None:
+        default = os.path.join(self._places.home, "R")
+        self.found.variables["R_LIBS_USER"] = os.path.join(default, "%p-library", "%v")
+        self.add_extras(_glob(default, "*-library"))
+        for name in ("R_LIBS", "R_LIBS_USER", "R_LIBS_SITE"):
+            if paths := split_path(os.path.expanduser(os.environ.get(name, ""))):
+                self.found.variables[name] = ":".join(paths)
+                self.add_extras(paths)
+
+    def _add(self, to: list[str], paths: Iterable[str], area: str | None = None) -> list[str]:
+        """Add those of `paths` that can be believed. `area` is where a guest could have written them down."""
+        accepted = []
+        for path in map(os.path.normpath, filter(os.path.isabs, paths)):
+            real = self._links.route(path).real
+            link = self._links.suspect(path)
+            bounds = (area, link and self._links.area(os.path.dirname(link)))
+            if nearest(real, self._real_parts) or all(within(real, each) for each in bounds if each):
+                accepted.append(path)
+            elif os.path.exists(real):
+                self.found.refused.append(real)
+        to += accepted
+        return accepted
+
+
+def split_path(value: str) -> list[str]:
+    """The absolute entries of a search path."""
+    return [os.path.normpath(each) for each in value.split(os.pathsep) if os.path.isabs(each)]
+
+
+def is_venv(prefix: str) -> bool:
+    return os.path.isfile(os.path.join(prefix, "pyvenv.cfg"))
+
+
+def is_conda(prefix: str) -> bool:
+    return os.path.isdir(os.path.join(prefix, "conda-meta"))
+
+
+def _is_python(prefix: str) -> bool:
+    return bool(_glob(prefix, "lib*/py*3*/os.py"))
+
+
+def _sites(prefix: str) -> list[str]:
+    return _glob(prefix, "lib*/py*3*/*-packages")
+
+
+def _glob(folder: str, pattern: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(folder), pattern)))
+
+
+def _venv_config(prefix: str) -> dict[str, str]:
+    lines = (line.partition("=") for line in read_text(os.path.join(prefix, "pyvenv.cfg")).splitlines())
+    return {name.strip().lower(): value.strip() for name, _, value in lines}

@@ -1,0 +1,126 @@
+"""What kind of folder a real path is: a home, a shared or system folder, a project, or an ordinary one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+
+from jupyter_core import paths as jupyter
+
+from .paths import lineage, nearest, within
+
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
+_SYSTEM_FOLDERS = ("/var", "/var/lib", "/opt", "/private")
+_SYSTEM_TREES = (
+    *(
+        "/bin",
+        "/boot",
+        "/dev",
+        "/etc",
+        "/lib",
+        "/lib32",
+        "/lib64",
+        "/libx32",
+        "/proc",
+        "/sbin",
+        "/sys",
+        "/usr",
+    ),
+    *("/var/cache", "/var/log", "/var/mail", "/var/spool", "/System", "/Library", "/Applications"),
+)
+# People keep their own work below these, although they lie in system trees.
+_WORK_TREES = ("/usr/src", "/usr/local/src", "/usr/home", "/run/media", "/dev/shm")
+_HOME_TREES = (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".ipython", ".local/bin")
+_HOME_FOLDERS = (".local", ".local/share", ".local/state", ".cache", "Library", "AppData")
+
+
+def _real(*paths: str | None) -> set[str]:
+    return {os.path.realpath(path) for path in paths if path and os.path.isabs(path)}
+
+
+def _homes() -> set[str]:
+    """$HOME and the account's own home, which can differ. Some service accounts have `/`, which is no home."""
+    homes = _real(os.path.expanduser("~"))
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            homes |= _real(pwd.getpwuid(os.getuid()).pw_dir)
+    return {home for home in homes if os.path.dirname(home) != home}
+
+
+def _is_shared(folder: str) -> bool:
+    try:
+        mode = os.stat(folder).st_mode
+    except OSError:
+        return False
+    return bool(mode & stat.S_ISVTX and mode & stat.S_IWOTH)
+
+
+class Places:
+    def __init__(self) -> None:
+        get = os.environ.get
+        self.home = os.path.realpath(os.path.expanduser("~"))
+        self.homes = _homes()
+        self.jupyter_config = [os.path.abspath(each) for each in jupyter.jupyter_config_path()]
+        self.jupyter_data = [os.path.abspath(each) for each in jupyter.jupyter_path()]
+        self.jupyter_private = [
+            os.path.abspath(each)
+            for each in (
+                jupyter.jupyter_config_dir(),
+                jupyter.jupyter_data_dir(),
+                jupyter.jupyter_runtime_dir(),
+            )
+        ]
+        self._temporary = _real(*_TEMPORARY, get("TMPDIR"), get("TEMP"), get("TMP"))
+        self._folders = {
+            **dict.fromkeys(_real(*_SYSTEM_FOLDERS, *_WORK_TREES), "a system folder"),
+            **dict.fromkeys(self._in_homes(_HOME_FOLDERS), "a configuration folder"),
+        }
+        kernels = (os.path.join(each, "kernels") for each in self.jupyter_data)
+        self._trees: dict[str, str | None] = {
+            **dict.fromkeys(_real(*_SYSTEM_TREES, get("SYSTEMROOT"), get("PROGRAMFILES")), "a system folder"),
+            **dict.fromkeys(_real("/run", get("XDG_RUNTIME_DIR")), "a runtime folder"),
+            **dict.fromkeys(_real(*_WORK_TREES) | self.homes),
+            **dict.fromkeys(self._in_homes(_HOME_TREES), "a configuration folder"),
+            **dict.fromkeys(
+                _real(*self.jupyter_private, *self.jupyter_config, *kernels), "one of Jupyter's own folders"
+            ),
+        }
+
+    def _in_homes(self, names: tuple[str, ...]) -> set[str]:
+        return _real(*(os.path.join(home, name) for home in self.homes for name in names))
+
+    def unfit(self, folder: str) -> str | None:
+        """What `folder` is, if it should not be a workspace at all."""
+        if os.path.dirname(folder) == folder:
+            return "a system folder"
+        if folder in self._temporary or _is_shared(folder):
+            return "a shared temporary folder"
+        return self._folders.get(folder) or self._trees.get(nearest(folder, self._trees) or "")
+
+    def holds_home(self, folder: str) -> bool:
+        return any(within(home, folder) for home in self.homes)
+
+    def is_broad(self, folder: str) -> bool:
+        """Whether no guest gets to write in `folder` unless the user insists."""
+        return self.holds_home(folder) or self.unfit(folder) is not None
+
+    def is_mixed(self, folder: str) -> bool:
+        """Whether `folder` holds unrelated things, so that it is never shown as part of an environment."""
+        return (
+            self.holds_home(folder)
+            or os.path.dirname(folder) == folder
+            or folder in self._folders
+            or folder in self._temporary
+            or _is_shared(folder)
+        )
+
+    def project(self, folder: str) -> str | None:
+        """The nearest folder at or above `folder` with a `pyproject.toml` or `.git`. Never a broad one."""
+        for each in lineage(folder):
+            if any(os.path.lexists(os.path.join(each, name)) for name in ("pyproject.toml", ".git")):
+                return None if self.is_broad(each) else each
+        return None

@@ -1,0 +1,281 @@
+"""The planner's steps, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import SettingsError
+from ..plan import SCRATCH, Limits, Mount, Plan
+from ..settings import Settings
+from ..text import one_line
+from . import guards, shares, system, variables
+from .environment import Environment, Finder, split_path
+from .links import Links
+from .paths import PathMap, below, guest_form, nearest, within
+from .places import Places
+from .rules import Access, Rules, Share
+from .seed import Copy, Record
+from .view import View, at_own_path
+
+_DEFAULT_COMMAND = ("python", "-m", "ipykernel_launcher", "-f", "{connection_file}")
+_OWN_PYTHON = ("python", "python3", "python{}.{}".format(*sys.version_info))  # As jupyter_client has it.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    notices: tuple[str, ...]
+    """For the first cell: what happened, and which setting changes it."""
+    paths: PathMap
+    granted: tuple[str, ...]
+    """The names of the variables that the user gave to the kernel."""
+    _copy: Copy | None = field(default=None, repr=False, compare=False)
+
+    def seed(self) -> Iterator[Record]:
+        """Under `discard`, the files to write below `plan.cwd`, read as they are needed. Otherwise nothing."""
+        return self._copy.records() if self._copy else iter(())
+
+
+def prepare(
+    settings: Settings,
+    *,
+    folder: str,
+    backend: str,
+    host_environment: bool,
+    spec_env: Mapping[str, str],
+    session: str | None,
+    private: Sequence[str],
+) -> Prepared:
+    """Resolve what one sandbox sees. Raises `SettingsError` with the fix.
+
+    `folder` is the notebook's, `session` the host's JPY_SESSION_NAME, and `private` are further host paths to
+    keep out of reach. The only change on the host is an empty folder or file where a mount must cover a
+    missing one.
+    """
+    planner = _Planner(settings, os.path.abspath(folder), host_environment)
+    granted = variables.granted(settings, spec_env, planner.links)
+    planner.choose_shares({**spec_env, **dict(settings.env)}, private)
+    planner.apply_guards()
+    mounts = planner.build_mounts()
+    paths = planner.path_map(mounts)
+    python_env, env = planner.variables(paths)
+    if session:
+        name = paths.to_guest(session) if os.path.isabs(session) else session
+        env["JPY_SESSION_NAME"] = name or posixpath.join(planner.cwd, os.path.basename(session))
+    plan = Plan(
+        backend=backend,
+        image=settings.image,
+        python=os.path.abspath(sys.executable) if host_environment else None,
+        python_env=tuple(sorted(python_env.items())),
+        command=planner.command,
+        env=tuple(sorted({**env, **granted}.items())),
+        cwd=planner.cwd,
+        account=planner.account,
+        mounts=mounts,
+        home_links=planner.home_links(paths),
+        limits=_limits(settings),
+        options=_options(settings),
+    )
+    return Prepared(
+        plan, tuple(dict.fromkeys(planner.notices)), paths, tuple(sorted(granted)), planner.copy(mounts)
+    )
+
+
+class _Planner:
+    def __init__(self, settings: Settings, folder: str, host_environment: bool) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.host_environment = host_environment
+        self.account = system.account()
+        self.places = Places()
+        self.links = Links(self.places)
+        self.rules = Rules(self.links)
+        self.workspace, self.detour = shares.locate_workspace(settings, folder, self.links, self.places)
+        self.command = settings.command or _DEFAULT_COMMAND
+        self.environment = Environment()
+        self.shares: list[Share] = []
+        self.system_links: dict[str, str] = {}
+        self.notices: list[str] = []
+        self.cwd = ""
+        self.is_empty = settings.workspace_mode == "empty"
+
+    def choose_shares(self, given: Mapping[str, str], private: Sequence[str]) -> None:
+        guards.guard_settings(self.rules, self.settings)
+        guards.guard_jupyter(self.rules, self.places, private)
+        self.shares = shares.mount_shares(self.settings, self.rules, with_links=self.host_environment)
+        finder = Finder(self.links, self.places, self.workspace)
+        finder.add_own()
+        self.environment = finder.found
+        left_out: list[str] = []
+        if self.host_environment:
+            self._find_command(finder, given)
+            folders, self.system_links = system.host_paths(self.links, self.places)
+            needed, left_out = shares.environment_shares(self.environment, self.links, self.places, folders)
+            self.shares += [*needed, *(at_own_path(each, Access.READ, "system") for each in folders)]
+        guards.guard_environment(self.rules, self.environment)
+        self._add_workspace()
+        self.notices += shares.left_out_notices(left_out, self.rules, self.shares)
+
+    def _find_command(self, finder: Finder, given: Mapping[str, str]) -> None:
+        program, *arguments = self.command
+        mounted = [share.target for share in self.shares if share.target != share.source]
+        if program in _OWN_PYTHON:
+            program = "python"
+        elif not nearest(program, mounted):
+            path = os.path.normpath(os.path.join(self.workspace, program)) if "/" in program else program
+            search = [
+                *split_path(given.get("PATH", os.environ.get("PATH", ""))),
+                os.path.dirname(sys.executable),
+            ]
+            found = shutil.which(path, path=os.pathsep.join(search))
+            if found is None:
+                raise SettingsError(
+                    f"`command` starts {one_line(program)}, but there is no such program. Install it, or give "
+                    "its full path."
+                )
+            finder.add_program(program := found)
+        self.command = (program, *arguments)
+        for argument in filter(os.path.isfile, filter(os.path.isabs, arguments)):
+            if os.path.basename(os.path.dirname(argument)) == "bin":  # Behind a wrapper such as `env`.
+                finder.add_program(os.path.normpath(argument))
+            else:
+                finder.add_extras([argument])
+        finder.add_extras(split_path(given.get("PYTHONPATH", "")))
+
+    def _add_workspace(self) -> None:
+        real, mode = self.workspace, self.settings.workspace_mode
+        if not self.is_empty and (notice := shares.why_empty(real, self.detour, self.rules, self.places)):
+            self.notices.append(notice)
+            self.is_empty = True
+        self.cwd = shares.workspace_target(None if self.is_empty else real, self.shares)
+        if self.is_empty:
+            return
+        if named := [each for each in self.shares if each.kind == "asked" and each.target == self.cwd]:
+            if named[0].source != real or mode == "discard":
+                raise SettingsError(
+                    f"`mounts` has an entry for {one_line(self.cwd)}, where the workspace is. Give it another "
+                    "target, or change `workspace`."
+                )
+        else:
+            access = Access.READ if mode == "ro" else Access.WRITE
+            self.shares.append(Share(real, self.cwd, access, "copy" if mode == "discard" else "asked"))
+        if mode == "discard":
+            self._add_protected_in_copy()
+            return
+        if notice := shares.why_read_only(real, self.environment, self.rules, self.places):
+            self.rules.set(real, Access.READ)
+            self.notices += [notice] if mode == "rw" or self.places.holds_home(real) else []
+        project = None if self.settings.workspace else self.places.project(real)
+        if project and project != real:
+            self.shares.append(at_own_path(project, Access.READ, "needed"))
+
+    def _add_protected_in_copy(self) -> None:
+        copy = self.shares[-1]
+        for path in (self.links.route(each).real for each in self.settings.protect):
+            ordinary = os.path.isdir(path) or os.path.isfile(path)
+            if below(path, copy.source) and ordinary and self.rules.access(copy, path):
+                self.shares.append(Share(path, copy.guest(path), Access.READ, "needed"))
+
+    def apply_guards(self) -> None:
+        rules, settings = self.rules, self.settings
+        guards.guard_homes(rules, self.places, self.shares)
+        guards.guard_policies(rules, self.shares, settings)
+        if settings.audit_log:
+            self.notices += guards.guard_audit_log(rules, self.shares, settings.audit_log)
+        self.notices += guards.guard_contents(rules, self.shares)
+        self.notices += guards.hold_links(rules, self.shares)
+        guards.occupy_reserved(rules, self.shares)
+        if settings.workspace_mode in ("discard", "empty"):
+            self.notices += guards.hide_in_advance(rules, self.shares, settings.hide)
+
+    def _named_paths(self) -> list[str]:
+        """Paths by which the user or the kernel knows what is shown. They may lead through links."""
+        found = self.environment
+        named = [mount.source for mount in self.settings.mounts if mount.target is None]
+        named += [] if self.is_empty else [self.settings.workspace or self.folder]
+        return named + ([*found.installed, *found.entries, *found.extras] if self.host_environment else [])
+
+    def build_mounts(self) -> tuple[Mount, ...]:
+        view = View(self.rules, with_links=self.host_environment)
+        if self.is_empty:
+            view.add(Mount("scratch", self.cwd))
+        if self.host_environment:
+            for mount in system.generated(self.account):
+                view.add(mount)
+            for place, text in self.system_links.items():
+                if not any(within(place, share.source) for share in self.shares if share.kind == "system"):
+                    view.add_link(place, text)
+        view.add_shares(self.shares)
+        if self.host_environment:
+            for route in map(self.links.route, self._named_paths()):
+                for place, text in route.links if os.path.exists(route.real) else ():
+                    view.add_link(place, text)
+            view.add_link("/var/tmp", SCRATCH)
+        self.notices += view.notices
+        return view.mounts()
+
+    def path_map(self, mounts: tuple[Mount, ...]) -> PathMap:
+        sources = {share.target: share.source for share in self.shares if share.kind == "copy"}
+        sources |= {mount.target: mount.source for mount in mounts if mount.kind in ("ro", "rw", "system")}
+        pairs = tuple((sources.get(mount.target), mount.target) for mount in mounts if mount.kind != "link")
+        named = {self.folder, *self._named_paths(), *self.system_links}
+        aliases = ((path, self.links.route(path).real) for path in sorted(named, reverse=True))
+        return PathMap(pairs, tuple(pair for pair in aliases if pair[0] != pair[1]))
+
+    def variables(self, paths: PathMap) -> tuple[dict[str, str], dict[str, str]]:
+        """The agent's, and the kernel's own."""
+        env = variables.ordinary(self.account, self.settings.cpus)
+        if not self.host_environment:
+            return {}, env
+        if paths.to_guest(self.links.route(os.path.abspath(sys.executable)).real) is None:
+            raise SettingsError(
+                f"`hide` covers {one_line(sys.executable)}, which the sandbox needs. Narrow it."
+            )
+        program = sys.executable if self.command[0] == "python" else self.command[0]
+        env |= variables.for_host_kernel(program, paths) | self.environment.variables
+        return variables.for_interpreter(paths, env.get("PYTHONUSERBASE")), env
+
+    def home_links(self, paths: PathMap) -> tuple[tuple[str, str], ...]:
+        """So that `~/name` finds what a setting shows of the host's home folder."""
+        home = self.places.home
+        found = {}
+        asked = [share for share in self.shares if share.kind in ("asked", "copy")]
+        shown = [share.source for share in asked if share.target == guest_form(share.source)]
+        if nearest(home, shown):
+            shown = [source for source, _ in paths.pairs if source]
+        for source in shown:
+            if below(source, home) and not source.startswith(os.path.join(home, ".")):
+                name = os.path.relpath(source, home).split(os.sep)[0]
+                found[name] = guest_form(os.path.join(home, name))
+        return tuple(sorted(found.items()))
+
+    def copy(self, mounts: tuple[Mount, ...]) -> Copy | None:
+        share = next((each for each in self.shares if each.kind == "copy"), None)
+        if share is None:
+            return None
+        taken = {mount.target for mount in mounts}
+        rules = self.rules
+        copy = Copy(
+            share.source,
+            self.settings.exclude,
+            lambda path: share.guest(path) not in taken and bool(rules.access(share, path)),
+        )
+        copy.check_size(self.settings.disk)
+        return copy
+
+
+def _limits(settings: Settings) -> Limits:
+    values = {name: getattr(settings, name) for name in ("memory", "cpus", "pids", "disk")}
+    required = tuple(name for name, value in values.items() if value is not None and name in settings.chosen)
+    return Limits(**values, required=required)
+
+
+def _options(settings: Settings) -> tuple[tuple[str, str], ...]:
+    names = (each.name for each in dataclasses.fields(settings) if each.metadata.get("backend_option"))
+    return tuple((name, str(value)) for name in names if (value := getattr(settings, name)) is not None)

@@ -1,0 +1,186 @@
+"""Deciding what is shown at all: the workspace, its project, the user's mounts and the environment."""
+
+from __future__ import annotations
+
+import os
+import stat
+from importlib.machinery import PathFinder
+
+from ..errors import SettingsError
+from ..settings import MountSetting, Settings
+from ..text import one_line
+from .environment import Environment
+from .links import Links
+from .paths import below, guest_form, listed, nearest, within
+from .places import Places
+from .rules import Access, Rules, Share
+from .view import at_own_path, is_taken
+
+_ELSEWHERE = "/workspace"
+
+
+def locate_workspace(settings: Settings, folder: str, links: Links, places: Places) -> tuple[str, str | None]:
+    """The workspace's real path, and the link by which a guest could have chosen it, if any."""
+    real_folder = links.route(folder).real
+    for path in settings.expose:
+        parent, name = os.path.split(path)
+        place = os.path.join(links.route(parent).real, name)
+        if place in dict(links.route(folder).links):
+            links.trusted.add(place)
+    link = links.suspect(folder)
+    if link and within(real_folder, links.area(os.path.dirname(link)) or link):
+        link = None
+    if link is None:
+        links.trusted.update(place for place, _ in links.route(folder).links)
+    if not places.is_broad(real_folder):
+        links.writable.add(real_folder)
+    links.writable.update(links.route(each.source).real for each in settings.mounts if each.mode == "rw")
+    if settings.workspace_mode == "empty":
+        return real_folder, None
+    real = links.follow(settings.workspace, "workspace") if settings.workspace else real_folder
+    if not os.path.isdir(real):
+        problem = "is not a folder" if os.path.lexists(real) else "does not exist"
+        raise SettingsError(
+            f"The workspace {one_line(settings.workspace or folder)} {problem}. Set `workspace` to an existing "
+            "folder, or `workspace_mode` to `empty`."
+        )
+    if not places.is_broad(real) or any(links.route(each).real == real for each in settings.expose):
+        links.writable.add(real)
+    return real, None if settings.workspace else link
+
+
+def mount_shares(settings: Settings, rules: Rules, *, with_links: bool) -> list[Share]:
+    shares: dict[str, Share] = {}
+    for mount in settings.mounts:
+        share = _mount_share(mount, rules, with_links)
+        if shares.setdefault(share.target, share) != share:
+            raise SettingsError(f"`mounts` has two entries for {one_line(share.target)}. Remove one.")
+        if share.access == Access.WRITE:
+            rules.lifted.add(share.source)
+    return list(shares.values())
+
+
+def _mount_share(mount: MountSetting, rules: Rules, with_links: bool) -> Share:
+    real = rules.links.follow(mount.source, "mounts")
+    start = f"Cannot mount {one_line(mount.source)}"
+    try:
+        mode = os.stat(real).st_mode
+    except OSError as error:
+        raise SettingsError(f"{start}: {error.strerror}. Correct or remove it in `mounts`.") from None
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
+        raise SettingsError(f"{start}: `mounts` takes files and folders, not sockets, FIFOs or devices.")
+    if os.path.dirname(real) == real or (is_taken(real) and nearest(real, ("/proc", "/sys", "/dev"))):
+        raise SettingsError(
+            f"{start}: it would open the host to the sandbox. Name a folder of data in `mounts`."
+        )
+    if not rules.firm_access(real):
+        raise SettingsError(
+            f"{start}: it is in `hide`, or is one of this package's own files. Change `mounts`."
+        )
+    target = mount.target or guest_form(real if with_links else mount.source)
+    if is_taken(target):
+        raise SettingsError(
+            f"{start} at {one_line(target)}: the sandbox has its own. Give it another target in `mounts`, "
+            f"such as {one_line(mount.source)}:/data."
+        )
+    return Share(real, target, Access.WRITE if mount.mode == "rw" else Access.READ)
+
+
+def environment_shares(
+    environment: Environment, links: Links, places: Places, system: list[str]
+) -> tuple[list[Share], list[str]]:
+    """The shares, and the paths that had to be left out."""
+    shares: dict[str, Share] = {}
+    left_out = list(environment.refused)
+    software = {links.route(path).real for path in environment.installed}
+    for path in (*environment.installed, *environment.entries, *environment.extras):
+        real = links.route(path).real
+        if nearest(real, system) or not (os.path.isdir(real) or os.path.isfile(real)):
+            continue
+        if places.is_mixed(real) or is_taken(real):
+            left_out.append(real)
+        else:
+            shares[real] = at_own_path(
+                real, Access.READ, "installed" if nearest(real, software) else "needed"
+            )
+    return list(shares.values()), sorted(set(left_out))
+
+
+def left_out_notices(paths: list[str], rules: Rules, shares: list[Share]) -> list[str]:
+    missing = [path for path in paths if not rules.reach(shares, path)]
+    if not missing:
+        return []
+    return [
+        f"The kernel's environment refers to {listed(missing)}, which is not shown: it holds much else, or "
+        "a sandboxed cell could have chosen it. Add what the kernel needs of it to `mounts`."
+    ]
+
+
+def why_empty(real: str, link: str | None, rules: Rules, places: Places) -> str | None:
+    """A notice, if the folder may not be the workspace."""
+    start = "The workspace is empty and will be thrown away, because"
+    if link:
+        return (
+            f"{start} the notebook's folder is reached through the link {one_line(link)}, which a sandboxed cell "
+            f"could have made. If you do mean {one_line(real)}, set `workspace` to it or add the link to `expose`."
+        )
+    if not rules.firm_access(real):
+        return (
+            f"{start} {one_line(real)} is in `hide`, or holds the kernel's own settings or runtime files. "
+            "Move the notebook, or set `workspace` to another folder."
+        )
+    kind = places.unfit(real)
+    if os.path.dirname(real) == real or (kind and nearest(real, ("/proc", "/sys"))) or real == "/dev":
+        return f"{start} {one_line(real)} is {kind}. Move the notebook, or set `workspace` to another folder."
+    if kind and real not in rules.lifted:
+        return (
+            f"{start} {one_line(real)} is {kind}. Move the notebook to a folder of its own, set `workspace`, "
+            "or add this folder to `expose`."
+        )
+    return None
+
+
+def why_read_only(real: str, environment: Environment, rules: Rules, places: Places) -> str | None:
+    """A notice, if the folder may be the workspace but not be written to."""
+    start = f"The workspace {one_line(real)} is read-only"
+    if rules.firm_access(real) == Access.READ:
+        return f"{start}, because it is in `protect`. To write files, set `workspace_mode` to `discard`."
+    if real in rules.lifted:
+        return None
+    fix = "To write files, move the notebook to a folder of its own, or add this folder to `expose`."
+    if places.holds_home(real):
+        return f"{start} and your dot-files are hidden, because it is or holds your home folder. {fix}"
+    if ".git" in real.split(os.sep):
+        return f"{start}, because it is part of a Git repository's own data. {fix}"
+    if _is_imported(real, environment, rules.links):
+        return f"{start}, because Python on the host imports from it, and would run what a cell wrote. {fix}"
+    return None
+
+
+def _is_imported(folder: str, environment: Environment, links: Links) -> bool:
+    if nearest(folder, {links.route(path).real for path in environment.installed}):
+        return True
+    entries = [links.route(path).real for path in environment.entries]
+    for index, entry in enumerate(entries):
+        if folder == entry:
+            return True
+        if below(folder, entry):
+            name = os.path.relpath(folder, entry).split(os.sep)[0]
+            if os.path.exists(os.path.join(entry, name, "__init__.py")):
+                return True
+            # With an __init__.py from a cell, this folder would take the place of a module that the host runs.
+            later = PathFinder.find_spec(name, entries[index + 1 :]) if name.isidentifier() else None
+            shadows = name in ("sitecustomize", "usercustomize") or (later is not None and later.origin)
+            if shadows and folder == os.path.join(entry, name):
+                return True
+    return False
+
+
+def workspace_target(real: str | None, others: list[Share]) -> str:
+    """The host's own path where the guest can spare it, else /workspace or the next free name."""
+    if real is not None and not is_taken(guest_form(real)):
+        return guest_form(real)
+    target = _ELSEWHERE
+    while any(within(share.target, target) for share in others):
+        target += "_"
+    return target

@@ -1,0 +1,124 @@
+"""The guest's environment variables: built from nothing, with only what is harmless or granted."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from ..errors import SettingsError
+from ..plan import HOME, Account
+from ..settings import Settings
+from ..text import one_line
+from . import system
+from .environment import is_conda, is_venv, split_path
+from .links import Links, read_start
+from .paths import PathMap
+
+_THREADS = (
+    *(
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "BLIS_NUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+    ),
+    *(
+        "NUMBA_NUM_THREADS",
+        "RAYON_NUM_THREADS",
+        "POLARS_MAX_THREADS",
+        "LOKY_MAX_CPU_COUNT",
+        "PYTHON_CPU_COUNT",
+    ),
+)
+_LOCALE = re.compile(
+    "LANG|LANGUAGE|LC_(ALL|ADDRESS|COLLATE|CTYPE|MEASUREMENT|MESSAGES|MONETARY|NAME|NUMERIC|PAPER|TELEPHONE|TIME)"
+)
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_MOST_FILE_BYTES = 1 << 20
+_MOST_VALUE_BYTES = 128_000  # Linux refuses to start a program with a much longer one.
+
+
+def granted(settings: Settings, spec_env: Mapping[str, str], links: Links) -> dict[str, str]:
+    """What the user asked for. From weakest to strongest: the kernelspec, `env_file`, `pass_env`, `env`."""
+    values = {
+        **spec_env,
+        **(_read_env_file(settings.env_file, links) if settings.env_file else {}),
+        **{name: os.environ[name] for name in settings.pass_env if name in os.environ},
+        **dict(settings.env),
+    }
+    for name, value in values.items():
+        if not name or "=" in name or "\0" in name + value or len(os.fsencode(value)) > _MOST_VALUE_BYTES:
+            raise SettingsError(
+                f"The variable `{one_line(name, 60)}` cannot be set: a name holds no `=`, and a value no NUL and "
+                f"at most {_MOST_VALUE_BYTES:,} bytes. Correct it in `env`, `env_file` or the kernelspec."
+            )
+    return values
+
+
+def _read_env_file(path: str, links: Links) -> dict[str, str]:
+    from dotenv.parser import parse_stream  # Unlike dotenv_values, it never fills in the host's variables.
+
+    start = f"Cannot read `env_file`, {one_line(path)}"
+    try:
+        data = read_start(links.follow(path, "env_file"), _MOST_FILE_BYTES + 1)
+        if len(data) > _MOST_FILE_BYTES:
+            raise SettingsError(f"{start}: it is larger than 1M. Name a file of NAME=VALUE lines.")
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"{start}: {error.strerror}. Correct or remove the setting.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{start}: save it as UTF-8.") from None
+    values = {}
+    for binding in parse_stream(io.StringIO(text, newline=None)):
+        if binding.error:
+            raise SettingsError(f"{start}: line {binding.original.line} is not NAME=VALUE.")
+        if binding.key is not None and binding.value is not None:
+            values[binding.key] = binding.value
+    return values
+
+
+def ordinary(account: Account, cpus: float | None) -> dict[str, str]:
+    """What every guest gets, in an image too."""
+    values = {"HOME": HOME, "USER": account.name, "LOGNAME": account.name, "LANG": "C.UTF-8"}
+    if "TZ" in os.environ:
+        values["TZ"] = os.environ["TZ"]
+    if cpus is not None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        values |= dict.fromkeys(_THREADS, str(min(math.ceil(cpus), cores)))
+    return values
+
+
+def for_host_kernel(program: str, paths: PathMap) -> dict[str, str]:
+    """As if the environment of `program` had been activated."""
+    values = {name: value for name, value in os.environ.items() if _LOCALE.fullmatch(name) and value}
+    folder = os.path.dirname(program)
+    path = [folder, *split_path(os.environ.get("PATH", "")), *_SYSTEM_PATH]
+    values |= {"PATH": _visible(path, paths), "SHELL": system.shell()}
+    prefix = os.path.dirname(folder)
+    if is_venv(prefix):
+        values["VIRTUAL_ENV"] = prefix
+    elif is_conda(prefix):
+        values["CONDA_PREFIX"] = prefix
+    return values
+
+
+def for_interpreter(paths: PathMap, user_base: str | None) -> dict[str, str]:
+    """What this interpreter needs to find the same packages in the guest."""
+    names = ["LD_LIBRARY_PATH"] + ([] if sys.flags.ignore_environment else ["PYTHONPATH", "PYTHONHOME"])
+    values = {name: _visible(split_path(os.environ.get(name, "")), paths) for name in names}
+    values["PYTHONUSERBASE"] = user_base or ""
+    return {name: value for name, value in values.items() if value}
+
+
+def _visible(entries: list[str], paths: PathMap) -> str:
+    """A search path of those entries that exist in the guest under the same name."""
+
+    def is_visible(entry: str) -> bool:
+        real = os.path.realpath(entry)
+        return ":" not in entry and os.path.exists(real) and paths.to_guest(entry) == real
+
+    return ":".join(filter(is_visible, dict.fromkeys(entries)))

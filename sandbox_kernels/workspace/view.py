@@ -1,0 +1,178 @@
+"""Turning shares and rules into the fewest mounts that give the guest exactly that view."""
+
+from __future__ import annotations
+
+import collections
+import os
+import posixpath
+import stat
+
+from ..errors import SettingsError
+from ..plan import HOME, SCRATCH, Mount, MountKind
+from ..text import one_line
+from .links import names_in
+from .paths import below, guest_form, lineage, listed, moved_back, within
+from .rules import Access, Rules, Share
+
+MOST_MOUNTS = 1000
+MOST_FROZEN_ENTRIES = 300
+
+_ACCESS = {"rw": Access.WRITE, "ro": Access.READ, "system": Access.READ}
+_KINDS: dict[Access, MountKind] = {Access.WRITE: "rw", Access.READ: "ro"}
+_OWN_FOLDERS = ("/", SCRATCH, HOME, "/dev", "/dev/shm", "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64")
+
+
+def is_taken(target: str) -> bool:
+    """Whether the guest needs this path for itself."""
+    kernels = within(target, "/proc") or within(target, "/sys")
+    return target in _OWN_FOLDERS or kernels or (within(target, "/dev") and not within(target, "/dev/shm"))
+
+
+class View:
+    def __init__(self, rules: Rules, *, with_links: bool) -> None:
+        self.notices: list[str] = []
+        self._rules = rules
+        self._with_links = with_links
+        self._mounts: dict[str, Mount] = {}
+
+    def add_shares(self, shares: list[Share]) -> None:
+        asked = [share.target for share in shares if share.kind in ("asked", "copy")]
+        points = sorted({*self._rules.firm, *self._rules.built_in, *self._rules.lifted, *self._rules.frozen})
+        for share in sorted(shares, key=lambda each: each.target):
+            if share.kind not in ("asked", "copy") and (share.target in asked or self._shows(share)):
+                continue
+            if not self._rules.access(share, share.source):
+                continue
+            if share.kind == "copy":
+                self.add(Mount("scratch", share.target))
+                continue
+            covered = [target for target in asked if below(target, share.target)]
+            inside = [path for path in points if below(path, share.source)]
+            self._project(share, inside, covered)
+
+    def add(self, mount: Mount) -> None:
+        self._mounts[mount.target] = mount
+
+    def add_link(self, target: str, text: str) -> None:
+        """Make a link, unless the guest sees the host's own there or the place is otherwise in use."""
+        holder = self._holder(target)
+        if holder and (holder.target == target or holder.kind not in ("hide-dir", "scratch")):
+            return
+        if self._with_links and target != SCRATCH and not self.has_below(target):
+            self.add(Mount("link", target, text))
+
+    def has_below(self, target: str) -> bool:
+        return any(within(each, target) for each in self._mounts)
+
+    def mounts(self) -> tuple[Mount, ...]:
+        """Raises `SettingsError` if there are more than a backend can make in reasonable time."""
+        if len(self._mounts) > MOST_MOUNTS:
+            folders = collections.Counter(posixpath.dirname(target) for target in self._mounts)
+            raise SettingsError(
+                f"The sandbox would need {len(self._mounts):,} mounts to protect and hide single paths, and "
+                f"the limit is {MOST_MOUNTS:,}. Most are in {listed([each for each, _ in folders.most_common(1)])}. "
+                "Add a whole folder to `hide` or `protect`, or set `workspace_mode` to `discard`."
+            )
+        return tuple(
+            self._mounts[target] for target in sorted(self._mounts, key=lambda each: each.split("/"))
+        )
+
+    def _holder(self, target: str) -> Mount | None:
+        return next((self._mounts[each] for each in lineage(target) if each in self._mounts), None)
+
+    def _shows(self, share: Share) -> bool:
+        holder = self._holder(share.target)
+        if holder is None or holder.kind not in _ACCESS:
+            return False
+        return moved_back(share.target, holder.source, holder.target) == share.source
+
+    def _project(self, share: Share, inside: list[str], covered: list[str]) -> None:
+        """Mount `share`, then each path in it whose access differs from its surroundings'."""
+        if share.kind == "asked":
+            self._check_mount_point(share)
+        self._pin(share.target)
+        self._show(share, share.source, self._rules.access(share, share.source), covered)
+        for path in inside:
+            target = share.guest(path)
+            if any(within(target, each) for each in covered):
+                continue
+            holder = self._holder(target)
+            assert holder is not None
+            wanted, present = self._rules.access(share, path), _ACCESS.get(holder.kind, Access.HIDDEN)
+            freeze = path in self._rules.frozen and wanted == Access.READ and holder.kind in _ACCESS
+            if (wanted != present or freeze) and os.path.exists(path) and not os.path.islink(path):
+                if path not in self._rules.loose:
+                    self._pin(target)
+                self._show(share, path, wanted, covered)
+
+    def _show(self, share: Share, path: str, access: Access, covered: list[str]) -> None:
+        target = share.guest(path)
+        if access == Access.HIDDEN:
+            self.add(Mount("hide-dir" if os.path.isdir(path) else "hide-file", target))
+        elif access == Access.READ and path in self._rules.frozen and os.path.isdir(path):
+            self.add(Mount("hide-dir", target))
+            self._show_entries(share, path, covered)
+        else:
+            self.add(Mount("system" if share.kind == "system" else _KINDS[access], target, path))
+
+    def _show_entries(self, share: Share, folder: str, covered: list[str]) -> None:
+        paths = [os.path.join(folder, name) for name in names_in(folder)]
+        paths = [
+            each for each in paths if self._rules.access(share, each) and share.guest(each) not in covered
+        ]
+        paths.sort(key=lambda each: not os.path.isdir(each))
+        for path in paths[:MOST_FROZEN_ENTRIES]:
+            if os.path.islink(path):
+                self.add_link(share.guest(path), os.readlink(path))
+            elif _is_ordinary(path):
+                self.add(Mount("system" if share.kind == "system" else "ro", share.guest(path), path))
+        if len(paths) > MOST_FROZEN_ENTRIES:
+            self.notices.append(
+                f"Only {MOST_FROZEN_ENTRIES} of the {len(paths):,} entries in {one_line(folder)} are visible: "
+                "it has hidden ones, so each needs a mount. Work in a subfolder, or name files in `mounts`."
+            )
+
+    def _pin(self, target: str) -> None:
+        """A mount point cannot be renamed, so make one of each writable folder on the way to `target`."""
+        holder = self._holder(posixpath.dirname(target))
+        if holder is not None and holder.kind == "rw":
+            for each in lineage(posixpath.dirname(target)):
+                if below(each, holder.target):
+                    self.add(Mount("rw", each, moved_back(each, holder.source, holder.target)))
+
+    def _check_mount_point(self, share: Share) -> None:
+        """A target inside another mount is a path on the host, which a guest may have tampered with."""
+        holder = self._holder(share.target)
+        if holder is None or holder.kind in ("hide-dir", "scratch"):
+            return
+        start = f"`mounts` cannot put {one_line(share.source)} at {one_line(share.target)}"
+        if holder.kind not in _ACCESS:
+            raise SettingsError(f"{start}: {one_line(holder.target)} is no folder. Choose another target.")
+        point = moved_back(share.target, holder.source, holder.target)
+        if links := self._rules.links.route(point).links:
+            raise SettingsError(f"{start}: {one_line(links[0][0])} is a link. Choose another target.")
+        if holder.kind == "rw" and not os.path.lexists(point):
+            _make_mount_point(point, folder=os.path.isdir(share.source))
+        if not os.path.exists(point) or os.path.isdir(point) != os.path.isdir(share.source):
+            kind = "folder" if os.path.isdir(share.source) else "file"
+            raise SettingsError(f"{start}: that needs a {kind} at {one_line(point)}. Choose another target.")
+
+
+def _make_mount_point(path: str, *, folder: bool) -> None:
+    try:
+        os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
+        if not folder:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+    except OSError:
+        return  # The caller finds it missing, and says so.
+
+
+def _is_ordinary(path: str) -> bool:
+    try:
+        return stat.S_IFMT(os.lstat(path).st_mode) in (stat.S_IFDIR, stat.S_IFREG)
+    except OSError:
+        return False
+
+
+def at_own_path(real: str, access: Access, kind: str) -> Share:
+    return Share(real, guest_form(real), access, kind)
