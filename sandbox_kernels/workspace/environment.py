@@ -22,6 +22,8 @@ from .places import Places
 # Of a prefix that holds other things too, such as ~/.local, only these are shown.
 _CORE_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg", "conda-meta")
 _FURTHER_PARTS = ("libexec", "share", "conf")
+_SYSTEM_PARTS = ("/bin", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/bin", "/nix/store")
+_LONGEST_PATH = 4096
 
 
 @dataclass
@@ -36,6 +38,9 @@ class Environment:
     extras: list[str] = field(default_factory=list)
     """What only the guest's kernel needs, so that it is shown but not protected."""
     refused: list[str] = field(default_factory=list)
+    """What the environment refers to, but a guest could have chosen."""
+    doubtful: set[str] = field(default_factory=set)
+    """Those of the accepted paths that a guest could have chosen. They uncover nothing."""
     variables: dict[str, str] = field(default_factory=dict)
     """What the kernel needs to find these, now that its home is another."""
 
@@ -46,14 +51,14 @@ class Finder:
         self._links = links
         self._places = places
         self._workspace = workspace
-        self._real_parts: set[str] = set()
+        self._real_parts = set(_SYSTEM_PARTS)
 
     def add_own(self) -> None:
         """The environment of the interpreter that runs this code."""
         for prefix in dict.fromkeys((sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)):
             self._add_prefix(os.path.abspath(prefix))
         self._add_installed(os.path.abspath(sys.executable))
-        self._add_base_link(sys.prefix)
+        self._add_base(sys.prefix)
         sites = [each for each in site.getsitepackages() if os.path.isdir(each)]
         if site.ENABLE_USER_SITE:
             sites.append(self._add_user_site(site.getusersitepackages()))
@@ -64,49 +69,50 @@ class Finder:
         needed = [each for each in libraries if any(name.startswith("libpython") for name in names_in(each))]
         self._add(self.found.installed, needed)
 
-    def add_program(self, path: str, depth: int = 0) -> None:
-        """A program, the environment that it belongs to, and the interpreter that its first line names."""
+    def add_program(self, path: str, area: str | None = None, depth: int = 0) -> bool:
+        """A program, its environment, and the interpreter on its first line. False if it is refused."""
         route = self._links.route(path)
-        link = self._links.suspect(path)
-        area = self._links.area(os.path.dirname(link or route.real))
+        area = area or self._links.area(os.path.dirname(self._links.suspect(path) or route.real))
         for each in (path, *(place for place, _ in route.links), route.real):
             self._add_surroundings(each, area)
         if not self._add(self.found.installed, [path], area):
-            return
+            return False
         if os.path.basename(path) in ("R", "Rscript"):
             self._add_r_libraries()
         first_line = re.match(r"#! *(/\S+)", read_text(route.real, 512))
-        if first_line and depth < 4 and not area and os.path.isfile(first_line[1]):
-            self.add_program(os.path.normpath(first_line[1]), depth + 1)
+        if first_line and depth < 4 and os.path.isfile(first_line[1]):
+            return self.add_program(os.path.normpath(first_line[1]), area, depth + 1)
+        return True
 
     def add_extras(self, paths: Iterable[str]) -> None:
         self._add(self.found.extras, filter(os.path.exists, paths))
 
     def _add_surroundings(self, program: str, area: str | None) -> None:
-        folder = os.path.dirname(program)
+        folder, name = os.path.split(program)
         prefix = os.path.dirname(folder)
-        if os.path.basename(folder) != "bin" or prefix in self.found.prefixes or prefix == "/":
+        if os.path.basename(folder) != "bin" or prefix == "/":
             return
         real = self._links.route(prefix).real
-        if is_venv(prefix) or is_conda(prefix) or _is_python(prefix):
-            self._add_python(prefix, area and self._links.area(real))
+        if area and not within(real, area) and not _is_python(real):
+            return
+        if is_venv(prefix) or (name.startswith(("python", "pypy")) and _is_python(prefix)):
+            self._add_python(prefix, area)
+        elif is_conda(prefix):
+            self._add_prefix(prefix)
         elif not area:
-            parts = _CORE_PARTS if self._places.is_mixed(real) else _CORE_PARTS + _FURTHER_PARTS
-            self._add(self.found.installed, filter(os.path.exists, (f"{prefix}/{each}" for each in parts)))
+            self._add_parts(prefix, () if self._places.is_mixed(real) else _FURTHER_PARTS)
 
     def _add_python(self, prefix: str, area: str | None) -> None:
         self._add_prefix(prefix)
-        self._add_base_link(prefix)
+        base = self._add_base(prefix)
         self._add_sites(_sites(prefix), area)
         if is_venv(prefix):
             config = _venv_config(prefix)
-            base = os.path.dirname(os.path.normpath(config.get("home", "")))
-            if not os.path.isabs(base) or not _is_python(base):
+            if base is None or config.get("include-system-site-packages", "").lower() != "true":
                 return
-            self._add_prefix(base)
-            if config.get("include-system-site-packages", "").lower() != "true":
-                return
-            self._add_sites(_sites(base), self._links.area(self._links.route(base).real))
+            self._add_sites(_sites(base), area)
+        if os.environ.get("PYTHONNOUSERSITE"):
+            return
         versions = {os.path.basename(each) for each in _glob(prefix, "lib/python3*")}
         for version in sorted(versions):
             if os.path.isdir(user_site := os.path.join(site.getuserbase(), "lib", version, "site-packages")):
@@ -118,16 +124,24 @@ class Finder:
         self.found.prefixes.append(prefix)
         real = self._links.route(prefix).real
         if self._places.is_mixed(real) or (is_venv(prefix) and within(self._workspace, real)):
-            parts = (os.path.join(prefix, part) for part in _CORE_PARTS)
-            self._add(self.found.installed, filter(os.path.exists, parts))
+            self._add_parts(prefix, ())
         else:
             self._add_installed(prefix)
 
-    def _add_base_link(self, prefix: str) -> None:
+    def _add_parts(self, prefix: str, further: tuple[str, ...]) -> None:
+        parts = [os.path.join(prefix, part) for part in _CORE_PARTS + further]
+        # A venv's lib64 is a link that few systems use. Where one does, the import path names it.
+        parts = [each for each in parts if not (each.endswith("lib64") and os.path.islink(each))]
+        accepted = self._add(self.found.installed, filter(os.path.exists, parts))
+        self._real_parts.update(self._links.route(each).real for each in accepted)
+
+    def _add_base(self, prefix: str) -> str | None:
         """A venv finds its base by the name in pyvenv.cfg, which uv and Homebrew make a link."""
-        home = os.path.normpath(_venv_config(prefix).get("home", ""))
-        if os.path.isabs(home) and _is_python(os.path.dirname(home)):
-            self._add_prefix(os.path.dirname(home))
+        base = os.path.dirname(os.path.normpath(_venv_config(prefix).get("home", "")))
+        if not os.path.isabs(base) or not _is_python(base):
+            return None
+        self._add_prefix(base)
+        return base
 
     def _add_installed(self, path: str) -> None:
         self.found.installed.append(path)
@@ -160,14 +174,17 @@ class Finder:
     def _add(self, to: list[str], paths: Iterable[str], area: str | None = None) -> list[str]:
         """Add those of `paths` that can be believed. `area` is where a guest could have written them down."""
         accepted = []
-        for path in map(os.path.normpath, filter(os.path.isabs, paths)):
-            real = self._links.route(path).real
+        for path in paths:
+            if not os.path.isabs(path) or len(path) > _LONGEST_PATH:
+                continue
+            real = self._links.route(path := os.path.normpath(path)).real
             link = self._links.suspect(path)
-            bounds = (area, link and self._links.area(os.path.dirname(link)))
-            if nearest(real, self._real_parts) or all(within(real, each) for each in bounds if each):
+            bounds = [each for each in (area, link and self._links.area(os.path.dirname(link))) if each]
+            if nearest(real, self._real_parts) or all(within(real, each) for each in bounds):
                 accepted.append(path)
-            elif os.path.exists(real):
-                self.found.refused.append(real)
+                self.found.doubtful.update([path] if bounds else [])
+            else:
+                self.found.refused.append(path)
         to += accepted
         return accepted
 
@@ -186,7 +203,9 @@ def is_conda(prefix: str) -> bool:
 
 
 def _is_python(prefix: str) -> bool:
-    return bool(_glob(prefix, "lib*/py*3*/os.py"))
+    """Whether it holds a standard library of its own, not by way of a link that leads out."""
+    real = os.path.realpath(prefix)
+    return any(within(os.path.realpath(each), real) for each in _glob(prefix, "lib*/py*3*/os.py"))
 
 
 def _sites(prefix: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import stat
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ from ..settings import POLICY_PRESETS, Settings
 from ..text import one_line
 from . import search
 from .environment import Environment, is_conda
-from .links import names_in, read_text
-from .paths import below, listed, nearest, within
+from .links import create_empty, names_in, read_text
+from .paths import below, listed, within
 from .places import Places
 from .rules import Access, Rules, Share, deepest_existing
 
@@ -22,6 +23,7 @@ _IN_PREFIX = ("pip.conf", "uv.toml")
 _IN_CONDA = (".condarc", "condarc", "condarc.d", ".mambarc", "conda-meta/state", "envs", "pkgs")
 # Dot-entries in all but name.
 _IN_HOME = ("snap", "Library", "AppData")
+_MOST_UNSEARCHED = 100
 
 
 def guard_settings(rules: Rules, settings: Settings) -> None:
@@ -33,29 +35,40 @@ def guard_settings(rules: Rules, settings: Settings) -> None:
         route = rules.links.route(path)
         link = rules.links.suspect(path)
         # Where a guest's link leads stays covered: the guest would be choosing what is lifted.
-        rules.lifted.add(link or route.real)
+        rules.exposed.add(link or route.real)
+    rules.lifted |= rules.exposed
     if settings.env_file:
         rules.guard(settings.env_file, Access.READ)
 
 
-def guard_jupyter(rules: Rules, places: Places, private: Sequence[str]) -> None:
-    """Jupyter's folders, and this package's own files."""
+def guard_jupyter(rules: Rules, places: Places) -> None:
     for folder in (*places.jupyter_private, *places.jupyter_config):
         rules.reserve(folder, Access.HIDDEN)
     for folder in places.jupyter_data:
         rules.reserve(folder, Access.READ)
-        rules.reserve(os.path.join(folder, "kernels"), Access.HIDDEN)
-    own = (locations.runtime_dir(), locations.cache_dir())
-    for path in (*own, locations.ceiling_file().parent, locations.default_audit_log().parent):
-        rules.reserve(str(path), Access.HIDDEN, firm=True)
+        rules.reserve(kernels := os.path.join(folder, "kernels"), Access.HIDDEN)
+        for spec in filter(os.path.islink, (os.path.join(kernels, name) for name in names_in(kernels))):
+            rules.reserve(spec, Access.HIDDEN)
+
+
+def guard_own_files(rules: Rules, settings: Settings, private: Sequence[str]) -> None:
+    """What this package obeys or keeps. No setting lifts these."""
+    folders = (locations.runtime_dir(), locations.cache_dir())
+    for folder in (*folders, locations.ceiling_file().parent, locations.default_audit_log().parent):
+        rules.reserve(str(folder), Access.HIDDEN, firm=True)
     rules.reserve(str(locations.settings_file()), Access.HIDDEN, firm=True, folder=False)
-    for each in private:
-        rules.guard(os.path.abspath(each), Access.HIDDEN, firm=True)
+    mounted = {mount.source for mount in settings.mounts}
+    for path in map(os.path.abspath, filter(None, private)):
+        # A wrapped kernel may need the files beside its kernel.json.
+        wanted = path in mounted and os.path.isfile(os.path.join(path, "kernel.json"))
+        rules.guard(path, Access.READ if wanted else Access.HIDDEN, firm=True)
 
 
 def guard_environment(rules: Rules, environment: Environment) -> None:
     for path in (*environment.installed, *environment.entries):
         rules.reserve(path, Access.READ, folder=not path.endswith((".zip", ".py")))
+    for path in environment.refused:
+        rules.guard(path, Access.READ)
     for prefix in environment.prefixes:
         for name in _IN_PREFIX + (_IN_CONDA if is_conda(prefix) else ()):
             path = os.path.join(rules.links.route(prefix).real, name)
@@ -65,7 +78,10 @@ def guard_environment(rules: Rules, environment: Environment) -> None:
 
 def guard_homes(rules: Rules, places: Places, shares: list[Share]) -> None:
     for home in places.homes - rules.lifted:
-        if not any(within(home, share.source) for share in shares):
+        kinds = {share.kind for share in shares if within(home, share.source)}
+        if kinds == {"system"}:
+            rules.set(home, Access.HIDDEN)
+        if kinds <= {"system"}:
             continue
         rules.set(home, Access.READ)
         rules.frozen.add(home)
@@ -93,12 +109,11 @@ def guard_audit_log(rules: Rules, shares: list[Share], log: str) -> list[str]:
         if all(each.startswith(name) for each in names):
             return []
         return [f"{one_line(folder)} is hidden, because the audit log is there. `audit_log` moves it."]
-    if reach == Access.WRITE:
+    if reach == Access.WRITE or not (folder in rules.frozen or rules.freeze(folder)):
         raise SettingsError(
-            f"The audit log {one_line(log)} is in a folder that the sandbox can write to. Point `audit_log` "
+            f"The audit log {one_line(log)} is in a folder that the sandbox can reach. Point `audit_log` "
             f"outside it, or at a folder of its own, such as {one_line(os.path.join(folder, 'audit', name))}."
         )
-    rules.frozen.add(folder)
     return []
 
 
@@ -122,37 +137,46 @@ def guard_policies(rules: Rules, shares: list[Share], settings: Settings) -> Non
 def guard_contents(rules: Rules, shares: list[Share]) -> list[str]:
     """Mask sockets and FIFOs, protect repositories, and hide what could not be searched. Returns notices."""
     mounted = [each for each in shares if each.kind not in ("copy", "system")]
-    installed = {each.source for each in mounted if each.kind == "installed"}
-    roots = {each.source for each in mounted} | {each for each in rules.lifted if rules.reach(mounted, each)}
-    roots = {each for each in roots if rules.firm_access(each) and not os.path.islink(each)}
+    roots = {each.source for each in mounted if each.kind != "installed"}
+    roots |= {each for each in rules.lifted if rules.reach(mounted, each) and not os.path.islink(each)}
+    software = {each.source for each in mounted} - roots
     hidden = {path for table in (rules.firm, rules.built_in) for path in table if not table[path]}
-    found = search.Search(skip=roots | hidden)
-    for root in sorted(roots & installed):
-        found.installed(root)
-    found.bounded(sorted(roots - installed))
-    for path in found.special:
+    found = search.Search(skip=roots | software | hidden)
+    for root in sorted(filter(rules.firm_access, software)):
+        found.software(root)
+    unfinished = found.bounded(sorted(filter(rules.firm_access, roots - rules.exposed)))
+    found.bounded(sorted(filter(rules.firm_access, roots & rules.exposed)))
+    bound = (rules.links.route(path).real for path in search.bound_sockets())
+    for path in (*found.special, *(each for each in bound if rules.reach(shares, each) and _is_socket(each))):
         if path not in rules.built_in and path not in rules.firm:
             rules.loose.add(path)
         rules.set(path, Access.HIDDEN)
     for path in found.repositories:
-        if rules.reach(mounted, path) == Access.WRITE:
-            _guard_repository(rules, path)
-    unsearched = [each for each in found.unfinished if os.path.dirname(each) not in rules.lifted]
-    closed = [each for each in found.unreadable if _can_be_entered(each) and each not in rules.lifted]
-    for path in (*unsearched, *closed):
-        rules.set(path, Access.HIDDEN, firm=path in roots)
-    reasons = (
-        (
-            unsearched,
-            f"too large to search for sockets and repositories (over {search.MOST_ENTRIES:,} entries)",
-        ),
-        (closed, "not readable, so it cannot be searched for sockets and repositories"),
-    )
-    return [
-        f"Hidden, because it is {reason}: {listed(paths)}. To show a folder as it is, add it to `expose`."
-        for paths, reason in reasons
-        if paths
-    ]
+        if rules.reach(mounted, os.path.dirname(path)) == Access.WRITE:
+            _guard_repository(rules, mounted, path)
+    closed = [each for each in found.unreadable if each not in rules.exposed and _can_be_entered(each)]
+    return _hide_unsearched(rules, unfinished, closed, roots | software)
+
+
+def _hide_unsearched(rules: Rules, unfinished: list[str], closed: list[str], roots: set[str]) -> list[str]:
+    too_large = f"too large to search for sockets and repositories (over {search.MOST_ENTRIES:,} entries)"
+    fix = "To show a folder unsearched, add it to `expose`."
+    if len(unfinished) > _MOST_UNSEARCHED:
+        [(folder, _)] = collections.Counter(map(os.path.dirname, unfinished)).most_common(1)
+        raise SettingsError(f"{one_line(folder)} is {too_large}. {fix}")
+    if unreadable_roots := sorted(roots.intersection(closed)):
+        raise SettingsError(f"Cannot list {listed(unreadable_roots)}. Make it readable with chmod. {fix}")
+    for path in (*unfinished, *closed):
+        rules.set(path, Access.HIDDEN)
+    reasons = ((unfinished, too_large), (closed, "unreadable, and may hold sockets or repositories"))
+    return [f"Hidden, because it is {reason}: {listed(paths)}. {fix}" for paths, reason in reasons if paths]
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
 
 
 def _can_be_entered(folder: str) -> bool:
@@ -163,19 +187,33 @@ def _can_be_entered(folder: str) -> bool:
         return os.path.lexists(os.path.dirname(folder))
 
 
-def _guard_repository(rules: Rules, path: str) -> None:
+def _guard_repository(rules: Rules, shares: list[Share], path: str) -> None:
     """`.git` is a folder, a link to one, or a file that names one. That one may name a common folder."""
-    real = rules.guard(path, Access.READ)
-    pointer = read_text(real, 4096)
-    if pointer.startswith("gitdir:"):
-        named = os.path.join(os.path.dirname(path), pointer.removeprefix("gitdir:").strip())
-        real = rules.guard(os.path.normpath(named), Access.READ)
-    if common := read_text(os.path.join(real, "commondir"), 4096).strip():
-        rules.guard(os.path.normpath(os.path.join(real, common)), Access.READ)
+    folder = os.path.dirname(path)
+
+    def cover(base: str, name: str) -> str:
+        """The real path, if it is one that the guest sees. A guest may have written `name`."""
+        named = os.path.normpath(os.path.join(base, name.strip()))
+        route = rules.links.route(named)
+        for place, _ in route.links:
+            rules.held_links.setdefault(place, False)
+        if within(folder, route.real) or not rules.reach(shares, route.real):
+            return ""
+        rules.set(route.real, Access.READ)
+        return route.real
+
+    real = cover(folder, ".git")
+    if (pointer := read_text(real, 4096)).startswith("gitdir:"):
+        real = cover(folder, pointer.removeprefix("gitdir:"))
+    if real and (common := read_text(os.path.join(real, "commondir"), 4096)):
+        cover(real, common)
 
 
-def hold_links(rules: Rules, shares: list[Share]) -> list[str]:
+def hold_links(rules: Rules, shares: list[Share], hide: Sequence[str]) -> list[str]:
     """Nothing can be mounted on a link, so only a read-only folder keeps one in place. Returns notices."""
+    for route in map(rules.links.route, hide):  # Without its link, the next start would not hide it.
+        if route.links and any(within(route.real, share.source) for share in shares):
+            rules.held_links.update((place, True) for place, _ in route.links)
     notices = []
     for link, firm in sorted(rules.held_links.items()):
         folder = os.path.dirname(link)
@@ -194,33 +232,29 @@ def occupy_reserved(rules: Rules, shares: list[Share]) -> None:
     """Create, empty, what a guest could otherwise create, so that a mount can cover it."""
     for path, folder in sorted(rules.reserved.items()):
         holder = deepest_existing(path)
-        if holder == path or path in rules.lifted or rules.reach(shares, holder) < Access.WRITE:
+        if holder == path or (path in rules.lifted and path not in rules.firm):
             continue
-        try:
-            os.makedirs(path if folder else os.path.dirname(path), mode=stat.S_IRWXU, exist_ok=True)
-            if not folder:
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-        except OSError:
-            if not os.path.lexists(path):
-                rules.set(deepest_existing(path), Access.READ, firm=True)
+        if rules.reach(shares, holder) == Access.WRITE and not create_empty(path, folder=folder):
+            rules.set(deepest_existing(path), Access.READ, firm=True)  # A guest could remove the obstacle.
 
 
 def hide_in_advance(rules: Rules, shares: list[Share], paths: Sequence[str]) -> list[str]:
     """Keep `paths` hidden even if the host creates or replaces them later. Returns notices."""
-    copies = {share.source for share in shares if share.kind == "copy"}
-    parents = {os.path.dirname(rules.links.route(path).real) for path in paths}
-    writable = []
-    for folder in sorted({deepest_existing(parent) for parent in parents}):
-        reach = rules.reach(shares, folder)
-        if reach == Access.READ:
-            rules.frozen.add(folder)
-        elif reach == Access.WRITE and nearest(folder, copies) is None:
-            writable.append(folder)
-    for path in paths:  # A missing folder on the way must not appear later either.
+    by_parent = collections.defaultdict(list)
+    for path in paths:
         real = rules.links.route(path).real
-        if not os.path.lexists(real) and deepest_existing(real) in writable:
-            return [
-                f"{one_line(real)} is in `hide`, but does not exist yet and lies in a writable mount, so it "
-                "will be visible once it is made. Move it, or make that mount read-only."
-            ]
-    return []
+        by_parent[os.path.dirname(real)].append(real)
+    uncovered = []
+    for parent, hidden in sorted(by_parent.items()):
+        if not any(within(parent, share.source) for share in shares if share.kind != "copy"):
+            continue
+        folder = deepest_existing(parent)
+        reach = rules.reach(shares, folder)
+        if reach == Access.WRITE or (reach and folder not in rules.frozen and not rules.freeze(folder)):
+            uncovered += [each for each in hidden if not os.path.lexists(each)]
+    if not uncovered:
+        return []
+    return [
+        f"In `hide`, but visible once it is made: {listed(uncovered)}. It does not exist yet, and lies in a "
+        "writable or very full folder that the sandbox sees. Create it first, or hide its folder."
+    ]

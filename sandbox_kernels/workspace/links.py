@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import stat
 from dataclasses import dataclass
 
 from ..errors import SettingsError
 from ..text import one_line
-from .paths import nearest
+from .paths import lineage, nearest
 from .places import Places
 
 _MOST_LINKS = 40  # As in Linux.
@@ -32,9 +34,10 @@ class Links:
         """Links that the user vouched for."""
 
     def route(self, path: str) -> Route:
-        if path not in self._routes:
-            parent, name = os.path.split(path)
-            self._routes[path] = Route(path) if parent == path else self._step(self.route(parent), name)
+        unknown = list(itertools.takewhile(lambda each: each not in self._routes, lineage(path)))
+        for each in reversed(unknown):
+            parent, name = os.path.split(each)
+            self._routes[each] = Route(each) if parent == each else self._step(self._routes[parent], name)
         return self._routes[path]
 
     def _step(self, start: Route, name: str) -> Route:
@@ -57,7 +60,11 @@ class Links:
 
     def area(self, folder: str) -> str | None:
         """The folder that a guest could have had as its workspace, if `folder` lies in one."""
-        return nearest(folder, self.writable) or self._places.project(folder) or self._notebooks(folder)
+        if known := nearest(folder, self.writable):
+            return known
+        if self._places.in_dot_entry(folder):  # ~/.pyenv is a Git repository, but nobody's project.
+            return None
+        return self._places.project(folder) or self._notebooks(folder)
 
     def _notebooks(self, folder: str) -> str | None:
         if self._places.is_broad(folder):
@@ -111,3 +118,14 @@ def open_regular(path: str, dir_fd: int | None = None) -> int:
         os.close(descriptor)
         raise OSError(0, "It is not a regular file")
     return descriptor
+
+
+def create_empty(path: str, *, folder: bool) -> bool:
+    """Make something for a mount to cover, unless it is there. False if it cannot be made."""
+    with contextlib.suppress(OSError, ValueError):
+        if folder:
+            os.makedirs(path, 0o700)
+        else:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    return os.path.lexists(path)

@@ -12,7 +12,7 @@ from jupyter_core import paths as jupyter
 from .paths import lineage, nearest, within
 
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
-_SYSTEM_FOLDERS = ("/var", "/var/lib", "/opt", "/private")
+_SYSTEM_FOLDERS = ("/var", "/var/lib", "/opt", "/private", "/usr", "/usr/local")
 _SYSTEM_TREES = (
     *(
         "/bin",
@@ -41,14 +41,14 @@ def _real(*paths: str | None) -> set[str]:
 
 
 def _homes() -> set[str]:
-    """$HOME and the account's own home, which can differ. Some service accounts have `/`, which is no home."""
+    """$HOME and the account's own, which can differ. A service account's `/` or `/usr/sbin` is no home."""
     homes = _real(os.path.expanduser("~"))
     if sys.platform != "win32":
         import pwd
 
         with contextlib.suppress(KeyError):
             homes |= _real(pwd.getpwuid(os.getuid()).pw_dir)
-    return {home for home in homes if os.path.dirname(home) != home}
+    return {home for home in homes if os.path.dirname(home) not in (home, "/usr") and home != "/usr"}
 
 
 def _is_shared(folder: str) -> bool:
@@ -74,20 +74,21 @@ class Places:
                 jupyter.jupyter_runtime_dir(),
             )
         ]
+        if ipython := get("IPYTHONDIR"):
+            self.jupyter_private.append(os.path.abspath(os.path.expanduser(ipython)))
         self._temporary = _real(*_TEMPORARY, get("TMPDIR"), get("TEMP"), get("TMP"))
         self._folders = {
             **dict.fromkeys(_real(*_SYSTEM_FOLDERS, *_WORK_TREES), "a system folder"),
             **dict.fromkeys(self._in_homes(_HOME_FOLDERS), "a configuration folder"),
         }
         kernels = (os.path.join(each, "kernels") for each in self.jupyter_data)
+        jupyters = _real(*self.jupyter_private, *self.jupyter_config, *kernels)
         self._trees: dict[str, str | None] = {
             **dict.fromkeys(_real(*_SYSTEM_TREES, get("SYSTEMROOT"), get("PROGRAMFILES")), "a system folder"),
             **dict.fromkeys(_real("/run", get("XDG_RUNTIME_DIR")), "a runtime folder"),
             **dict.fromkeys(_real(*_WORK_TREES) | self.homes),
             **dict.fromkeys(self._in_homes(_HOME_TREES), "a configuration folder"),
-            **dict.fromkeys(
-                _real(*self.jupyter_private, *self.jupyter_config, *kernels), "one of Jupyter's own folders"
-            ),
+            **{each: "one of Jupyter's own folders" for each in jupyters if not self.is_mixed(each)},
         }
 
     def _in_homes(self, names: tuple[str, ...]) -> set[str]:
@@ -103,6 +104,9 @@ class Places:
 
     def holds_home(self, folder: str) -> bool:
         return any(within(home, folder) for home in self.homes)
+
+    def in_dot_entry(self, path: str) -> bool:
+        return any(path.startswith(os.path.join(home, ".")) for home in self.homes)
 
     def is_broad(self, folder: str) -> bool:
         """Whether no guest gets to write in `folder` unless the user insists."""

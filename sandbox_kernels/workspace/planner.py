@@ -5,26 +5,23 @@ from __future__ import annotations
 import dataclasses
 import os
 import posixpath
-import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import SettingsError
-from ..plan import SCRATCH, Limits, Mount, Plan
+from ..plan import Limits, Mount, Plan
 from ..settings import Settings
 from ..text import one_line
 from . import guards, shares, system, variables
-from .environment import Environment, Finder, split_path
-from .links import Links
+from .command import DEFAULT_COMMAND, resolve_command
+from .environment import Environment, Finder
+from .links import Links, names_in
 from .paths import PathMap, below, guest_form, nearest, within
 from .places import Places
 from .rules import Access, Rules, Share
 from .seed import Copy, Record
 from .view import View, at_own_path
-
-_DEFAULT_COMMAND = ("python", "-m", "ipykernel_launcher", "-f", "{connection_file}")
-_OWN_PYTHON = ("python", "python3", "python{}.{}".format(*sys.version_info))  # As jupyter_client has it.
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Prepared:
     _copy: Copy | None = field(default=None, repr=False, compare=False)
 
     def seed(self) -> Iterator[Record]:
-        """Under `discard`, the files to write below `plan.cwd`, read as they are needed. Otherwise nothing."""
+        """Under `discard`, the files to write below `plan.cwd`, read as they are needed."""
         return self._copy.records() if self._copy else iter(())
 
 
@@ -97,7 +94,7 @@ class _Planner:
         self.links = Links(self.places)
         self.rules = Rules(self.links)
         self.workspace, self.detour = shares.locate_workspace(settings, folder, self.links, self.places)
-        self.command = settings.command or _DEFAULT_COMMAND
+        self.command = settings.command or DEFAULT_COMMAND
         self.environment = Environment()
         self.shares: list[Share] = []
         self.system_links: dict[str, str] = {}
@@ -107,46 +104,24 @@ class _Planner:
 
     def choose_shares(self, given: Mapping[str, str], private: Sequence[str]) -> None:
         guards.guard_settings(self.rules, self.settings)
-        guards.guard_jupyter(self.rules, self.places, private)
+        guards.guard_jupyter(self.rules, self.places)
+        guards.guard_own_files(self.rules, self.settings, private)
         self.shares = shares.mount_shares(self.settings, self.rules, with_links=self.host_environment)
         finder = Finder(self.links, self.places, self.workspace)
         finder.add_own()
         self.environment = finder.found
+        if self.host_environment:
+            self.command = resolve_command(self.command, finder, self.workspace, self.shares, given)
+        guards.guard_environment(
+            self.rules, self.environment
+        )  # In an image too: it may lie in the workspace.
         left_out: list[str] = []
         if self.host_environment:
-            self._find_command(finder, given)
             folders, self.system_links = system.host_paths(self.links, self.places)
-            needed, left_out = shares.environment_shares(self.environment, self.links, self.places, folders)
+            needed, left_out = shares.environment_shares(self.environment, self.rules, self.places, folders)
             self.shares += [*needed, *(at_own_path(each, Access.READ, "system") for each in folders)]
-        guards.guard_environment(self.rules, self.environment)
         self._add_workspace()
         self.notices += shares.left_out_notices(left_out, self.rules, self.shares)
-
-    def _find_command(self, finder: Finder, given: Mapping[str, str]) -> None:
-        program, *arguments = self.command
-        mounted = [share.target for share in self.shares if share.target != share.source]
-        if program in _OWN_PYTHON:
-            program = "python"
-        elif not nearest(program, mounted):
-            path = os.path.normpath(os.path.join(self.workspace, program)) if "/" in program else program
-            search = [
-                *split_path(given.get("PATH", os.environ.get("PATH", ""))),
-                os.path.dirname(sys.executable),
-            ]
-            found = shutil.which(path, path=os.pathsep.join(search))
-            if found is None:
-                raise SettingsError(
-                    f"`command` starts {one_line(program)}, but there is no such program. Install it, or give "
-                    "its full path."
-                )
-            finder.add_program(program := found)
-        self.command = (program, *arguments)
-        for argument in filter(os.path.isfile, filter(os.path.isabs, arguments)):
-            if os.path.basename(os.path.dirname(argument)) == "bin":  # Behind a wrapper such as `env`.
-                finder.add_program(os.path.normpath(argument))
-            else:
-                finder.add_extras([argument])
-        finder.add_extras(split_path(given.get("PYTHONPATH", "")))
 
     def _add_workspace(self) -> None:
         real, mode = self.workspace, self.settings.workspace_mode
@@ -159,8 +134,8 @@ class _Planner:
         if named := [each for each in self.shares if each.kind == "asked" and each.target == self.cwd]:
             if named[0].source != real or mode == "discard":
                 raise SettingsError(
-                    f"`mounts` has an entry for {one_line(self.cwd)}, where the workspace is. Give it another "
-                    "target, or change `workspace`."
+                    f"`mounts` has an entry for {one_line(self.cwd)}, where the workspace is. Give it "
+                    "another target, or change `workspace`."
                 )
         else:
             access = Access.READ if mode == "ro" else Access.WRITE
@@ -189,7 +164,7 @@ class _Planner:
         if settings.audit_log:
             self.notices += guards.guard_audit_log(rules, self.shares, settings.audit_log)
         self.notices += guards.guard_contents(rules, self.shares)
-        self.notices += guards.hold_links(rules, self.shares)
+        self.notices += guards.hold_links(rules, self.shares, settings.hide)
         guards.occupy_reserved(rules, self.shares)
         if settings.workspace_mode in ("discard", "empty"):
             self.notices += guards.hide_in_advance(rules, self.shares, settings.hide)
@@ -216,7 +191,7 @@ class _Planner:
             for route in map(self.links.route, self._named_paths()):
                 for place, text in route.links if os.path.exists(route.real) else ():
                     view.add_link(place, text)
-            view.add_link("/var/tmp", SCRATCH)
+            view.add_second_scratch("/var/tmp")
         self.notices += view.notices
         return view.mounts()
 
@@ -243,17 +218,22 @@ class _Planner:
 
     def home_links(self, paths: PathMap) -> tuple[tuple[str, str], ...]:
         """So that `~/name` finds what a setting shows of the host's home folder."""
-        home = self.places.home
+        home, settings = self.places.home, self.settings
+        named = [*(mount.source for mount in settings.mounts), *settings.expose]
+        named += [] if self.is_empty else [settings.workspace or self.folder, self.workspace]
+        if paths.to_guest(home) or home in self.rules.frozen:
+            named += [os.path.join(home, name) for name in names_in(home) if not name.startswith(".")]
         found = {}
-        asked = [share for share in self.shares if share.kind in ("asked", "copy")]
-        shown = [share.source for share in asked if share.target == guest_form(share.source)]
-        if nearest(home, shown):
-            shown = [source for source, _ in paths.pairs if source]
-        for source in shown:
-            if below(source, home) and not source.startswith(os.path.join(home, ".")):
-                name = os.path.relpath(source, home).split(os.sep)[0]
-                found[name] = guest_form(os.path.join(home, name))
-        return tuple(sorted(found.items()))
+        for path in named:
+            base = nearest(os.path.dirname(path), (home, os.path.expanduser("~")))
+            if base is None or path == base or (target := paths.to_guest(path)) is None:
+                continue
+            parts = os.path.relpath(path, base).split(os.sep)
+            # Linking the top folder also shows the enclosing project. But ~/.cache must stay writable.
+            if not parts[0].startswith(".") and target == guest_form(os.path.join(home, *parts)):
+                parts, target = parts[:1], guest_form(os.path.join(home, parts[0]))
+            found["/".join(parts)] = target
+        return tuple(sorted(each for each in found.items() if not nearest(posixpath.dirname(each[0]), found)))
 
     def copy(self, mounts: tuple[Mount, ...]) -> Copy | None:
         share = next((each for each in self.shares if each.kind == "copy"), None)

@@ -1,7 +1,8 @@
 """Which of the host's paths are read-only or hidden, through whichever mount they are reached.
 
 1. A firm rule covers its path and all below, always. Settings and this package's own files make firm rules.
-2. A built-in rule covers its path and all below, but not a mount that starts below it.
+2. A built-in rule covers its path and all below, but not a mount that starts below it. A mount that starts
+   right at a hidden path shows it read-only.
 3. Lifting a path undoes the built-in rules at and above it. Those further down stay.
 """
 
@@ -10,9 +11,14 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Literal
 
-from .links import Links
+from .links import Links, names_in
 from .paths import lineage, moved, within
+
+ShareKind = Literal["asked", "copy", "needed", "installed", "system"]
+
+MOST_FROZEN_ENTRIES = 300
 
 
 class Access(IntEnum):
@@ -28,8 +34,8 @@ class Share:
     source: str
     target: str
     access: Access
-    kind: str = "asked"
-    """asked: by a setting. copy: likewise, as a copy. needed, installed: only if nothing else shows it. system."""
+    kind: ShareKind = "asked"
+    """`asked` for by a setting, or as a `copy`; the rest get a mount only if no other shows them."""
 
     def guest(self, path: str) -> str:
         return moved(path, self.source, self.target)
@@ -43,6 +49,8 @@ class Rules:
     firm: dict[str, Access] = field(default_factory=dict)
     built_in: dict[str, Access] = field(default_factory=dict)
     lifted: set[str] = field(default_factory=set)
+    exposed: set[str] = field(default_factory=set)
+    """The lifted paths that are shown even if they cannot be searched."""
     frozen: set[str] = field(default_factory=set)
     """Read-only folders that show only the entries they had at the start, so that no later name appears."""
     held_links: dict[str, bool] = field(default_factory=dict)
@@ -68,6 +76,14 @@ class Rules:
         """Like `guard`, and also if the path does not exist yet."""
         self.reserved[self.guard(path, access, firm=firm)] = folder
 
+    def freeze(self, folder: str) -> bool:
+        """False if the folder has too many entries that are not hidden."""
+        paths = (os.path.join(folder, name) for name in names_in(folder))
+        if sum(self.firm.get(path) != Access.HIDDEN for path in paths) > MOST_FROZEN_ENTRIES:
+            return False
+        self.frozen.add(folder)
+        return True
+
     def firm_access(self, path: str) -> Access:
         return min(self.firm.get(each, Access.WRITE) for each in lineage(path))
 
@@ -79,8 +95,7 @@ class Rules:
                 break
             rule = self.built_in.get(each, Access.WRITE)
             if each == share.source:
-                named = share.kind in ("asked", "copy")  # To name a path in a setting is to ask to see it.
-                return min(access, max(rule, Access.READ) if named else rule)
+                return min(access, max(rule, Access.READ))
             access = min(access, rule)
         return access
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 MOST_ENTRIES = 500_000
 MOST_SECONDS = 20.0
+SOFTWARE_DEPTH = 4
 
 _FOLDER_COST = 10  # Opening a folder takes about as long as reading this many entries.
 _TURN = 1000
@@ -23,41 +24,47 @@ class Search:
     repositories: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     """Folders that cannot be listed, although a guest might get into them."""
-    unfinished: list[str] = field(default_factory=list)
+    _spent: int = 0
+    _started: float = field(default_factory=time.monotonic)
 
-    def installed(self, root: str) -> None:
-        """Search software, which cannot be left out, to the end. Bytecode folders are half of it, and safe."""
-        for _ in self._walk(root, "__pycache__"):
-            pass
+    def software(self, root: str) -> None:
+        """Search where an installation's programs keep state. No installer puts a socket inside a package."""
+        level = [root]
+        for _ in range(SOFTWARE_DEPTH):
+            folders, level = level, []
+            for folder in folders:
+                self._list_all(folder, [] if folder.endswith(("site-packages", "dist-packages")) else level)
 
-    def bounded(self, roots: list[str]) -> None:
-        """Search the folders in `roots` by turns, so that only the largest are left when the bound is met."""
+    def bounded(self, roots: list[str]) -> list[str]:
+        """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short."""
         tops: list[str] = []
         for root in roots:
-            for _ in self._list(root, tops):
-                pass
+            self._list_all(root, tops)
         walks = deque((top, self._walk(top)) for top in sorted(tops))
-        left, deadline = MOST_ENTRIES, time.monotonic() + MOST_SECONDS
-        while walks and left > 0 and time.monotonic() < deadline:
+        while walks and self._spent < MOST_ENTRIES and time.monotonic() < self._started + MOST_SECONDS:
             cost = next(walks[0][1], None)
             if cost is None:
                 walks.popleft()
             else:
-                left -= cost
+                self._spent += cost
                 walks.rotate(-1)
-        self.unfinished += sorted(top for top, _ in walks)
+        return sorted(top for top, _ in walks)
 
-    def _walk(self, top: str, ignored: str = "") -> Iterator[int]:
+    def _list_all(self, folder: str, folders: list[str]) -> None:
+        for _ in self._list(folder, folders):
+            pass
+
+    def _walk(self, top: str) -> Iterator[int]:
         """Yields the work done, now and then."""
         folders, cost = [top], 0
         while folders:
-            for count in self._list(folders.pop(), folders, ignored):
+            for count in self._list(folders.pop(), folders):
                 if (cost := cost + count) >= _TURN:
                     yield cost
                     cost = 0
-        yield cost
+        self._spent += cost
 
-    def _list(self, folder: str, folders: list[str], ignored: str = "") -> Iterator[int]:
+    def _list(self, folder: str, folders: list[str]) -> Iterator[int]:
         count = _FOLDER_COST
         try:
             with os.scandir(folder) as entries:
@@ -67,7 +74,7 @@ class Search:
                     if entry.is_file(follow_symlinks=False):
                         pass
                     elif entry.is_dir(follow_symlinks=False):
-                        if entry.name != ignored and entry.path not in self.skip:
+                        if entry.path not in self.skip:
                             folders.append(entry.path)
                     elif not entry.is_symlink():
                         self.special.append(entry.path)
@@ -79,3 +86,13 @@ class Search:
         except OSError:
             self.unreadable.append(folder)
         yield count
+
+
+def bound_sockets() -> set[str]:
+    """The paths at which processes in this network namespace have sockets, where Linux lists them."""
+    try:
+        with open("/proc/net/unix", "rb") as table:
+            rows = [line.rstrip(b"\n").split(None, 7) for line in table]
+    except OSError:
+        return set()
+    return {os.path.normpath(os.fsdecode(row[7])) for row in rows if len(row) == 8 and row[7][:1] == b"/"}

@@ -13,14 +13,17 @@ from .environment import Environment
 from .links import Links
 from .paths import below, guest_form, listed, nearest, within
 from .places import Places
-from .rules import Access, Rules, Share
+from .rules import Access, Rules, Share, ShareKind
 from .view import at_own_path, is_taken
 
 _ELSEWHERE = "/workspace"
 
 
 def locate_workspace(settings: Settings, folder: str, links: Links, places: Places) -> tuple[str, str | None]:
-    """The workspace's real path, and the link by which a guest could have chosen it, if any."""
+    """The workspace's real path, and the link by which a guest could have chosen it, if any.
+
+    It also tells `links` where guests write.
+    """
     real_folder = links.route(folder).real
     for path in settings.expose:
         parent, name = os.path.split(path)
@@ -33,7 +36,7 @@ def locate_workspace(settings: Settings, folder: str, links: Links, places: Plac
     if link is None:
         links.trusted.update(place for place, _ in links.route(folder).links)
     if not places.is_broad(real_folder):
-        links.writable.add(real_folder)
+        links.writable.update(filter(None, (real_folder, places.project(real_folder))))
     links.writable.update(links.route(each.source).real for each in settings.mounts if each.mode == "rw")
     if settings.workspace_mode == "empty":
         return real_folder, None
@@ -41,8 +44,8 @@ def locate_workspace(settings: Settings, folder: str, links: Links, places: Plac
     if not os.path.isdir(real):
         problem = "is not a folder" if os.path.lexists(real) else "does not exist"
         raise SettingsError(
-            f"The workspace {one_line(settings.workspace or folder)} {problem}. Set `workspace` to an existing "
-            "folder, or `workspace_mode` to `empty`."
+            f"The workspace {one_line(settings.workspace or folder)} {problem}. Set `workspace` to an "
+            "existing folder, or `workspace_mode` to `empty`."
         )
     if not places.is_broad(real) or any(links.route(each).real == real for each in settings.expose):
         links.writable.add(real)
@@ -87,23 +90,30 @@ def _mount_share(mount: MountSetting, rules: Rules, with_links: bool) -> Share:
 
 
 def environment_shares(
-    environment: Environment, links: Links, places: Places, system: list[str]
+    environment: Environment, rules: Rules, places: Places, system: list[str]
 ) -> tuple[list[Share], list[str]]:
     """The shares, and the paths that had to be left out."""
+
+    def reals(paths: list[str]) -> set[str]:
+        return {rules.links.route(path).real for path in paths}
+
     shares: dict[str, Share] = {}
-    left_out = list(environment.refused)
-    software = {links.route(path).real for path in environment.installed}
-    for path in (*environment.installed, *environment.entries, *environment.extras):
-        real = links.route(path).real
-        if nearest(real, system) or not (os.path.isdir(real) or os.path.isfile(real)):
+    left_out = set(filter(os.path.exists, reals(environment.refused)))
+    software, prefixes = reals(environment.installed), reals(environment.prefixes)
+    hidden = {path for path, access in rules.built_in.items() if access == Access.HIDDEN}
+    for path in dict.fromkeys((*environment.installed, *environment.entries, *environment.extras)):
+        real = rules.links.route(path).real
+        in_system = nearest(real, system) and not nearest(real, places.homes)
+        if in_system or not (os.path.isdir(real) or os.path.isfile(real)):
             continue
-        if places.is_mixed(real) or is_taken(real):
-            left_out.append(real)
+        cover = nearest(real, hidden | prefixes)
+        uncovers = cover in hidden and (cover == real or path in environment.doubtful)
+        if uncovers or places.is_mixed(real) or is_taken(real):
+            left_out.add(real)
         else:
-            shares[real] = at_own_path(
-                real, Access.READ, "installed" if nearest(real, software) else "needed"
-            )
-    return list(shares.values()), sorted(set(left_out))
+            kind: ShareKind = "installed" if nearest(real, software) else "needed"
+            shares[real] = at_own_path(real, Access.READ, kind)
+    return list(shares.values()), sorted(left_out)
 
 
 def left_out_notices(paths: list[str], rules: Rules, shares: list[Share]) -> list[str]:
@@ -121,8 +131,9 @@ def why_empty(real: str, link: str | None, rules: Rules, places: Places) -> str 
     start = "The workspace is empty and will be thrown away, because"
     if link:
         return (
-            f"{start} the notebook's folder is reached through the link {one_line(link)}, which a sandboxed cell "
-            f"could have made. If you do mean {one_line(real)}, set `workspace` to it or add the link to `expose`."
+            f"{start} the notebook's folder is reached through the link {one_line(link)}, which a "
+            f"sandboxed cell could have made. If you do mean {one_line(real)}, set `workspace` to it, or add "
+            "the link to `expose`."
         )
     if not rules.firm_access(real):
         return (
@@ -154,6 +165,8 @@ def why_read_only(real: str, environment: Environment, rules: Rules, places: Pla
         return f"{start}, because it is part of a Git repository's own data. {fix}"
     if _is_imported(real, environment, rules.links):
         return f"{start}, because Python on the host imports from it, and would run what a cell wrote. {fix}"
+    if real in rules.built_in:
+        return f"{start}, because Jupyter on the host loads files from it. {fix}"
     return None
 
 
@@ -168,7 +181,7 @@ def _is_imported(folder: str, environment: Environment, links: Links) -> bool:
             name = os.path.relpath(folder, entry).split(os.sep)[0]
             if os.path.exists(os.path.join(entry, name, "__init__.py")):
                 return True
-            # With an __init__.py from a cell, this folder would take the place of a module that the host runs.
+            # With an __init__.py from a cell, this folder would replace a module that the host runs.
             later = PathFinder.find_spec(name, entries[index + 1 :]) if name.isidentifier() else None
             shadows = name in ("sitecustomize", "usercustomize") or (later is not None and later.origin)
             if shadows and folder == os.path.join(entry, name):

@@ -35,7 +35,8 @@ _THREADS = (
     ),
 )
 _LOCALE = re.compile(
-    "LANG|LANGUAGE|LC_(ALL|ADDRESS|COLLATE|CTYPE|MEASUREMENT|MESSAGES|MONETARY|NAME|NUMERIC|PAPER|TELEPHONE|TIME)"
+    "LANG|LANGUAGE|LC_(ALL|ADDRESS|COLLATE|CTYPE|MEASUREMENT|MESSAGES"
+    "|MONETARY|NAME|NUMERIC|PAPER|TELEPHONE|TIME)"
 )
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _MOST_FILE_BYTES = 1 << 20
@@ -53,8 +54,8 @@ def granted(settings: Settings, spec_env: Mapping[str, str], links: Links) -> di
     for name, value in values.items():
         if not name or "=" in name or "\0" in name + value or len(os.fsencode(value)) > _MOST_VALUE_BYTES:
             raise SettingsError(
-                f"The variable `{one_line(name, 60)}` cannot be set: a name holds no `=`, and a value no NUL and "
-                f"at most {_MOST_VALUE_BYTES:,} bytes. Correct it in `env`, `env_file` or the kernelspec."
+                f"The variable `{one_line(name, 60)}` cannot be set: a name holds no `=`, and a value no "
+                f"NUL and at most {_MOST_VALUE_BYTES:,} bytes. Correct it in `env` or `env_file`."
             )
     return values
 

@@ -10,12 +10,11 @@ import stat
 from ..errors import SettingsError
 from ..plan import HOME, SCRATCH, Mount, MountKind
 from ..text import one_line
-from .links import names_in
-from .paths import below, guest_form, lineage, listed, moved_back, within
-from .rules import Access, Rules, Share
+from .links import create_empty, names_in
+from .paths import below, guest_form, lineage, moved_back, within
+from .rules import MOST_FROZEN_ENTRIES, Access, Rules, Share, ShareKind
 
 MOST_MOUNTS = 1000
-MOST_FROZEN_ENTRIES = 300
 
 _ACCESS = {"rw": Access.WRITE, "ro": Access.READ, "system": Access.READ}
 _KINDS: dict[Access, MountKind] = {Access.WRITE: "rw", Access.READ: "ro"}
@@ -58,24 +57,29 @@ class View:
         holder = self._holder(target)
         if holder and (holder.target == target or holder.kind not in ("hide-dir", "scratch")):
             return
-        if self._with_links and target != SCRATCH and not self.has_below(target):
+        if self._with_links and target != SCRATCH and not self._has_below(target):
             self.add(Mount("link", target, text))
 
-    def has_below(self, target: str) -> bool:
+    def add_second_scratch(self, target: str) -> None:
+        """Make `target` writable: a link to the scratch space, or more of it if mounts lie there."""
+        self.add_link(target, SCRATCH)
+        if self._holder(target) is None:
+            self.add(Mount("scratch", target))
+
+    def _has_below(self, target: str) -> bool:
         return any(within(each, target) for each in self._mounts)
 
     def mounts(self) -> tuple[Mount, ...]:
         """Raises `SettingsError` if there are more than a backend can make in reasonable time."""
         if len(self._mounts) > MOST_MOUNTS:
-            folders = collections.Counter(posixpath.dirname(target) for target in self._mounts)
+            above = collections.Counter(each for target in self._mounts for each in lineage(target))
+            crowded = max((each for each in above if above[each] > len(self._mounts) // 2), key=len)
             raise SettingsError(
-                f"The sandbox would need {len(self._mounts):,} mounts to protect and hide single paths, and "
-                f"the limit is {MOST_MOUNTS:,}. Most are in {listed([each for each, _ in folders.most_common(1)])}. "
-                "Add a whole folder to `hide` or `protect`, or set `workspace_mode` to `discard`."
+                f"The sandbox would need {len(self._mounts):,} mounts to cover single paths, such as sockets "
+                f"and repositories, and the limit is {MOST_MOUNTS:,}. Most are in {one_line(crowded)}. Add "
+                "their folder as a whole to `hide` or `protect`, or move it."
             )
-        return tuple(
-            self._mounts[target] for target in sorted(self._mounts, key=lambda each: each.split("/"))
-        )
+        return tuple(sorted(self._mounts.values(), key=lambda mount: mount.target.split("/")))
 
     def _holder(self, target: str) -> Mount | None:
         return next((self._mounts[each] for each in lineage(target) if each in self._mounts), None)
@@ -128,8 +132,8 @@ class View:
                 self.add(Mount("system" if share.kind == "system" else "ro", share.guest(path), path))
         if len(paths) > MOST_FROZEN_ENTRIES:
             self.notices.append(
-                f"Only {MOST_FROZEN_ENTRIES} of the {len(paths):,} entries in {one_line(folder)} are visible: "
-                "it has hidden ones, so each needs a mount. Work in a subfolder, or name files in `mounts`."
+                f"Only {MOST_FROZEN_ENTRIES} of the {len(paths):,} entries in {one_line(folder)} are "
+                "visible, because each needs a mount. Work in a subfolder, or name files in `mounts`."
             )
 
     def _pin(self, target: str) -> None:
@@ -145,26 +149,19 @@ class View:
         holder = self._holder(share.target)
         if holder is None or holder.kind in ("hide-dir", "scratch"):
             return
+        if holder.kind == "text" and holder.target == share.target:
+            return
         start = f"`mounts` cannot put {one_line(share.source)} at {one_line(share.target)}"
         if holder.kind not in _ACCESS:
             raise SettingsError(f"{start}: {one_line(holder.target)} is no folder. Choose another target.")
         point = moved_back(share.target, holder.source, holder.target)
         if links := self._rules.links.route(point).links:
             raise SettingsError(f"{start}: {one_line(links[0][0])} is a link. Choose another target.")
-        if holder.kind == "rw" and not os.path.lexists(point):
-            _make_mount_point(point, folder=os.path.isdir(share.source))
+        if holder.kind == "rw":
+            create_empty(point, folder=os.path.isdir(share.source))
         if not os.path.exists(point) or os.path.isdir(point) != os.path.isdir(share.source):
             kind = "folder" if os.path.isdir(share.source) else "file"
-            raise SettingsError(f"{start}: that needs a {kind} at {one_line(point)}. Choose another target.")
-
-
-def _make_mount_point(path: str, *, folder: bool) -> None:
-    try:
-        os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
-        if not folder:
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
-    except OSError:
-        return  # The caller finds it missing, and says so.
+            raise SettingsError(f"{start}: create the {kind} {one_line(point)}, or choose another target.")
 
 
 def _is_ordinary(path: str) -> bool:
@@ -174,5 +171,5 @@ def _is_ordinary(path: str) -> bool:
         return False
 
 
-def at_own_path(real: str, access: Access, kind: str) -> Share:
+def at_own_path(real: str, access: Access, kind: ShareKind) -> Share:
     return Share(real, guest_form(real), access, kind)
