@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import socket
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import SandboxStartError
 from ..guest.bundle import BOOT
+from ..linux import cgroups
 from ..linux.confined import Confined
 from ..linux.confinement import Confinement
+from ..linux.limiter import Limiter
 from ..plan import Plan
 from .base import Backend, Ending, Enforced, Instance, Launch, Usage
 
@@ -17,25 +21,43 @@ from .base import Backend, Ending, Enforced, Instance, Launch, Usage
 class _Sandbox:
     isolation = "Linux namespaces and seccomp, by bubblewrap"
 
-    def __init__(self, confined: Confined, link: socket.socket) -> None:
+    def __init__(self, confined: Confined, limiter: Limiter, link: socket.socket) -> None:
+        self.rlimits: Mapping[str, int] = limiter.rlimits
         self._confined = confined
-        self._link = link
-        self.rlimits: Mapping[str, int] = {}
+        self._limiter = limiter
+        self._links = [link]  # Until `connect` or `destroy` takes it.
+        self._destroyed = False
 
     def connect(self) -> socket.socket:
-        return self._link
+        try:
+            return self._links.pop()
+        except IndexError:
+            raise SandboxStartError("The sandbox was stopped while it started.") from None
 
     def wait(self) -> Ending:
-        return Ending(self._confined.wait(), detail=self._confined.last_words())
+        status = self._confined.wait()
+        usage = self.usage()
+        killed = status == -signal.SIGKILL and not self._destroyed
+        out_of_memory = self._limiter.ran_out_of_memory or (killed and bool(usage.oom_kills))
+        return Ending(status, out_of_memory, self._confined.last_words(), usage)
 
     def usage(self) -> Usage:
-        return Usage()
+        return Usage(**self._limiter.reading())
 
     def limits_in_force(self, inside: Mapping[str, float]) -> Mapping[str, Enforced]:
-        return {}
+        self._confined.begin_watching()  # The agent has spoken, and no cell has run.
+        found = {name: Enforced(*limit) for name, limit in self._limiter.in_force().items()}
+        if disk := self._limiter.limits.disk:
+            found["disk"] = Enforced(disk, "tmpfs")
+        return found
 
     def destroy(self) -> None:
-        self._confined.destroy()
+        self._destroyed = True
+        self._confined.kill()
+        self._limiter.close()
+        self._confined.close()
+        with contextlib.suppress(IndexError):
+            self._links.pop().close()
 
 
 class _Bubblewrap:
@@ -47,20 +69,27 @@ class _Bubblewrap:
             raise SandboxStartError(
                 "The bubblewrap backend runs no image. Unset `image`, or change `backend`."
             )
+        if launch.cancelled.is_set():
+            raise SandboxStartError("The start was cancelled.")
         confinement = Confinement(
-            argv=(plan.python, "-c", BOOT),
-            account=plan.account,
-            mounts=plan.mounts,
-            env=plan.python_env,
-            limits=plan.limits,
-            reaps_orphans=True,
+            (plan.python, "-c", BOOT), plan.account, plan.mounts, plan.python_env, reaps_orphans=True
         )
-        ours, theirs = socket.socketpair()
-        with theirs:
-            return _Sandbox(Confined(confinement, stdio=theirs.fileno()), ours)
+        try:
+            with contextlib.ExitStack() as undo:
+                limiter = undo.enter_context(
+                    contextlib.closing(Limiter(plan.limits, launch.id, launch.folder))
+                )
+                ours, theirs = socket.socketpair()
+                undo.enter_context(ours)
+                with theirs:
+                    confined = Confined(confinement, limiter, stdin=theirs.fileno(), stdout=theirs.fileno())
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxStartError(f"Could not set up the sandbox's limits: {error}") from error
+        return _Sandbox(confined, limiter, ours)
 
     def reap(self, folder: Path) -> None:
-        pass
+        cgroups.reap(folder)
 
 
 BACKEND: Backend = _Bubblewrap()

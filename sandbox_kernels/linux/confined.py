@@ -11,49 +11,93 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..errors import SandboxStartError
 from ..text import Tail
-from . import host, launcher, seccomp
+from . import host, launcher, processes, seccomp
+from .census import Census
 from .confinement import MOST_ARGUMENTS, Confinement, Word, bwrap_options
+from .limiter import Limiter
+
+_PATIENCE = 15
 
 
 class Confined:
-    def __init__(self, confinement: Confinement, *, stdio: int = subprocess.DEVNULL, fds: Sequence[int] = ()):
-        bwrap = host.find_bwrap()
+    """Starts at once, or raises `SandboxStartError`. A failure in the set-up shows in `last_words`.
+
+    The program dies with the thread that started it. It gets `fds` under their own numbers, and no other
+    descriptor. To end it, `kill` it, close the limiter, and `close` it.
+    """
+
+    def __init__(
+        self,
+        confinement: Confinement,
+        limiter: Limiter,
+        *,
+        stdin: int = subprocess.DEVNULL,
+        stdout: int = subprocess.DEVNULL,
+        fds: Sequence[int] = (),
+    ) -> None:
+        self._confinement = confinement
+        self._limiter = limiter
         self._tail = Tail()
-        self._info = launcher.memory_file(b"")
-        options: list[Word] = bwrap_options(confinement)
-        options += ["--info-fd", str(self._info)]
-        options += ["--seccomp", ("data", seccomp.compile_filter(confinement.syscalls))]
-        if len(options) + len(confinement.argv) + 3 > MOST_ARGUMENTS:
-            raise SandboxStartError("Too many mounts.")
-        orders = {
-            "bwrap": os.fsencode(bwrap),
-            "options": [os.fsencode(w) if isinstance(w, str) else (w[0], os.fsencode(w[1])) for w in options],
-            "argv": [os.fsencode(word) for word in confinement.argv],
-            "host_id": host.choose_host_id(),
-            "affinity": [],
-            "join": [],
-        }
+        self._lock = threading.RLock()
+        self._closed = self._watched = False
+        try:
+            with contextlib.ExitStack() as undo:
+                # Not a pipe: if ours were closed, bwrap would die writing to it, and strand its child.
+                self._info = launcher.memory_file(b"")
+                undo.callback(os.close, self._info)
+                with self._spawn_launcher(stdin, stdout, fds) as channel:
+                    undo.enter_context(self._process)
+                    undo.callback(self._process.kill)
+                    orders = marshal.dumps(self._orders())  # While the launcher's interpreter starts.
+                    with contextlib.suppress(ConnectionError):  # It died, and its last words say why.
+                        channel.sendall(orders)
+                self._reader = threading.Thread(target=self._read_errors, name="stderr", daemon=True)
+                self._reader.start()
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxStartError(f"Could not start the sandbox: {error}") from error
+
+    def _spawn_launcher(self, stdin: int, stdout: int, fds: Sequence[int]) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with ours, theirs:
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(ours)
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", launcher.__file__, str(theirs.fileno())],
-                stdin=stdio,
-                stdout=stdio,
+                stdin=stdin,
+                stdout=stdout,
                 stderr=subprocess.PIPE,
                 pass_fds=(theirs.fileno(), self._info, *fds),
-                env={},
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 cwd="/",
                 start_new_session=True,
             )
-            theirs.close()
-            ours.recv(1)
-            ours.sendall(marshal.dumps(orders))
-        self._reader = threading.Thread(target=self._read_errors, daemon=True)
-        self._reader.start()
+            undo.pop_all()
+        return ours
+
+    def _orders(self) -> dict[str, object]:
+        confinement, limiter = self._confinement, self._limiter
+        bwrap = host.find_bwrap()
+        program = seccomp.compile_filter((*confinement.syscalls, *limiter.syscalls))
+        options = bwrap_options(confinement, limiter.limits)
+        options += ["--info-fd", str(self._info), "--seccomp", ("data", program)]
+        if len(options) + len(confinement.argv) + 4 > MOST_ARGUMENTS:
+            raise SandboxStartError(
+                f"The sandbox needs {len(confinement.mounts)} mounts and masks, and bubblewrap takes about "
+                f"{MOST_ARGUMENTS // 3 - 100}. Choose a smaller `workspace`, or `hide` or `protect` whole "
+                "folders instead of what is in them."
+            )
+        return {
+            "bwrap": os.fsencode(bwrap),
+            "options": [_encode(word) for word in options],
+            "argv": [_encode(word) for word in confinement.argv],
+            "host_id": host.choose_host_id(),
+            "affinity": limiter.affinity,
+            "join": [os.fsencode(path) for path in limiter.admit(self._process.pid)],
+        }
 
     def _read_errors(self) -> None:
         assert self._process.stderr
@@ -61,18 +105,72 @@ class Confined:
             while data := os.read(errors.fileno(), 65536):
                 self._tail.add(data)
 
-    def wait(self) -> int:
-        status = self._process.wait()
-        self._reader.join(1)
-        return 128 - status if status > 128 else status
+    @contextlib.contextmanager
+    def first_process(self) -> Iterator[int]:
+        """The /proc folder of the sandbox's process 1. Raises `OSError` when there is none."""
+        with self._lock:
+            try:
+                pid = json.loads(b"" if self._closed else os.pread(self._info, 4096, 0))["child-pid"]
+            except ValueError:
+                raise ProcessLookupError from None
+            with processes.held(f"/proc/{pid}") as process:
+                if processes.field(processes.read("status", process), b"PPid:") != self._process.pid:
+                    raise ProcessLookupError
+                yield process
+
+    def begin_watching(self) -> None:
+        """Show the sandbox to the limiter's watchdog. Call it once the program has been heard from."""
+        if self._limiter.wants_census:
+            with contextlib.suppress(OSError), self.first_process() as process:
+                if not self._watched:
+                    self._limiter.watch(Census(process, self._confinement.scratch_folders()))
+                    self._watched = True
+
+    def wait(self) -> int | None:
+        """Block until it has ended, and give its exit status: negative for a signal."""
+        with contextlib.suppress(
+            ChildProcessError
+        ):  # Only `close` reaps it, so its pid stays safe to signal.
+            if not self._closed:
+                os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        self.close()
+        status = self._process.returncode
+        return 128 - status if status and 128 < status <= 128 + signal.NSIG else status
 
     def last_words(self) -> str:
+        """The end of its standard error, with the cause and fix of a known failure."""
         return host.explain(str(self._tail))
 
-    def destroy(self) -> None:
-        if self._process.poll() is None:
-            with contextlib.suppress(OSError, ValueError):
-                os.kill(json.loads(os.pread(self._info, 4096, 0))["child-pid"], signal.SIGKILL)
+    def kill(self) -> None:
+        """Send the signals that end it, without waiting."""
+        with self._lock:
+            if self._closed or self._kill_first_process():
+                return  # bwrap follows, once the last process inside has gone.
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+
+    def _kill_first_process(self) -> bool:
+        with contextlib.suppress(OSError), self.first_process() as process:
+            processes.send(process, signal.SIGKILL)
+            return True
+        return False
+
+    def close(self) -> None:
+        """Kill it and wait for it. It may be called twice, from two threads, and never raises."""
+        with self._lock:
+            if self._closed:
+                return
+            self.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_PATIENCE)
+            self._closed = True
+            os.close(self._info)
+            self._reader.join(1)
+
+
+def _encode(word: Word) -> bytes | tuple[str, bytes]:
+    if isinstance(word, tuple):
+        return word[0], os.fsencode(word[1])
+    if "\0" in word:  # It would end this argument and begin another.
+        raise SandboxStartError(f"A path or variable of the sandbox holds a NUL character: {word[:200]!r}")
+    return os.fsencode(word)

@@ -6,7 +6,7 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..errors import SandboxStartError
 from ..plan import SCRATCH, Account, Limits, Mount
@@ -32,16 +32,19 @@ _ISOLATION = (
 
 @dataclass(frozen=True)
 class Confinement:
-    """A program, and all that it gets. It has no network and no capabilities, and is never host uid 0."""
+    """A program, and all that it gets. It has no network, and is never host uid 0."""
 
     argv: tuple[str, ...]
     account: Account
     mounts: tuple[Mount, ...]
-    """Applied over a read-only root that holds only `SCRATCH`, /proc, /dev and /dev/shm."""
+    """Applied over a read-only root that holds only /proc, /dev and the scratch space."""
     env: tuple[tuple[str, str], ...] = ()
     """The whole environment, but for the PWD that bwrap adds."""
     cwd: str = "/"
-    limits: Limits = field(default_factory=Limits)
+    scratch: bool = True
+    """It gets `SCRATCH` and /dev/shm, of the sizes that the `disk` and `memory` limits give."""
+    capabilities: tuple[str, ...] = ()
+    """Kept inside its own user namespace, such as CAP_SYS_CHROOT. They are worth nothing on the host."""
     devices: tuple[str, ...] = ()
     """Device nodes of the host that it may open, such as /dev/kvm."""
     syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES
@@ -50,21 +53,26 @@ class Confinement:
 
     def scratch_folders(self) -> list[str]:
         """The writable folders whose content is held in memory."""
-        return [SCRATCH, SHARED_MEMORY, *(mount.target for mount in self.mounts if mount.kind == "scratch")]
+        kinds = dict.fromkeys((SCRATCH, SHARED_MEMORY) if self.scratch else (), "scratch")
+        kinds |= {mount.target: mount.kind for mount in self.mounts}
+        return [target for target, kind in kinds.items() if kind == "scratch"]
 
 
-def bwrap_options(confinement: Confinement) -> list[Word]:
+def bwrap_options(confinement: Confinement, limits: Limits) -> list[Word]:
     """Everything but the filter and the command. Makes the mount points that are missing in `rw` sources."""
-    account, limits = confinement.account, confinement.limits
+    account = confinement.account
     mounts = [*_proc_masks(), *_with_mount_points(confinement.mounts)]
     words: list[Word] = [*_ISOLATION, "--uid", str(account.uid), "--gid", str(account.gid)]
     if confinement.reaps_orphans:
         words.append("--as-pid-1")
+    for capability in confinement.capabilities:
+        words += ["--cap-add", capability]
     for name, value in confinement.env:
         words += ["--setenv", name, value]
     words += ["--chdir", confinement.cwd, "--proc", "/proc", "--dev", "/dev"]
-    words += ["--perms", "1777", *_tmpfs(SHARED_MEMORY, limits.memory)]
-    words += ["--perms", "1777", *_tmpfs(SCRATCH, limits.disk)]
+    if confinement.scratch:
+        words += ["--perms", "1777", *_tmpfs(SHARED_MEMORY, limits.memory)]
+        words += ["--perms", "1777", *_tmpfs(SCRATCH, limits.disk)]
     for name in _PROC_READ_ONLY.split():
         words += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
     for device in confinement.devices:

@@ -33,7 +33,7 @@ def find_program(name: str) -> str | None:
 
 @functools.cache
 def find_bwrap() -> str:
-    """The first bwrap that has the options we need. Distributions backport them, so its version cannot tell."""
+    """A bwrap with the options we need. Distributions backport them, so its version cannot tell."""
     problem = f"The sandbox needs bubblewrap (`bwrap`), which is not installed. Install it: {_INSTALL}."
     for path in filter(None, (find_program("bwrap"), f"{sys.prefix}/bin/bwrap")):
         try:

@@ -1,6 +1,6 @@
 """The steps between fork and exec, as a script, because the gateway has threads and cannot run them itself.
 
-`python -I -S launcher.py FD` writes one byte to the socket FD, reads its orders from it, and becomes bwrap.
+`python -I -S launcher.py FD` reads its orders from the descriptor FD, and becomes bwrap.
 It is on the path of every start, so it imports next to nothing, and nothing of this package.
 
 A root caller gets more steps. bwrap run by root leaves the guest as host uid 0, which owns /etc/shadow and
@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import marshal
 import os
-import resource
 import stat
 import sys
+
+if sys.platform != "win32":  # The container backends import this package's data on any system.
+    import resource
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -95,51 +97,20 @@ def _swap_map(kind: str, one: int, other: int) -> bytes:
     return b"".join(b"%d %d %d\n" % row for row in rows)
 
 
-class _Stage:
-    """A root caller's sources, mounted where the unprivileged `host_id` can reach them."""
+class Mapper:
+    """Makes mounts on which the caller's files belong to `host_id`, and that id's new files to the caller.
+
+    For a source that is another user's, that user takes the caller's place, unless everyone may write to it.
+    It forks, so use it only in a process without threads.
+    """
 
     def __init__(self, host_id: int) -> None:
         self._host_id = host_id
         self._namespaces: dict[tuple[int, int], int] = {}
-        self._count = 0
 
-    @staticmethod
-    def leave_host_mounts() -> None:
-        try:
-            libc("unshare", _CLONE_NEWNS)
-            libc("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
-        except OSError as error:
-            raise Refusal(f"Creating new namespace failed: {error.strerror}") from None
-
-    def open(self) -> None:
-        libc("mount", b"stage", _STAGE, b"tmpfs", 0, b"mode=755,size=1m")
-        libc("mount", None, _STAGE, None, _MS_UNBINDABLE, None)  # Or a source of /tmp would show the stage.
-
-    def add(self, kind: str, path: bytes, source: int) -> bytes:
-        self._count += 1
-        place = b"%s/%d" % (_STAGE, self._count)
+    def clone(self, source: int) -> int:
+        """A mapped copy of the mounts at `source`, for `attach`. Raises `OSError` or `Refusal`."""
         status = os.fstat(source)
-        if kind == "device":
-            os.mknod(place, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
-            os.chown(place, self._host_id, self._host_id)
-            return place
-        (os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod)(place)
-        if kind != "system":
-            try:
-                self._mount_mapped(source, status, place)
-                return place
-            except OSError as error:
-                if kind == "rw":
-                    raise Refusal(
-                        f"Cannot give the sandbox write access to {os.fsdecode(path)}: a sandbox started by "
-                        f"root needs an ID-mapped mount there, and making one failed ({error.strerror}). Run "
-                        "as an ordinary user, use a folder on ext4, XFS or Btrfs with Linux 5.12 or later, "
-                        "or make it read-only (for the workspace, set `workspace_mode` to `ro` or `discard`)."
-                    ) from None
-        libc("mount", b"/proc/self/fd/%d" % source, place, None, _MS_BIND | _MS_REC, None)
-        return place
-
-    def _mount_mapped(self, source: int, status: os.stat_result, place: bytes) -> None:
         callers = status.st_uid == 0 or status.st_mode & stat.S_IWOTH
         owner = (0, os.getegid()) if callers else (status.st_uid, status.st_gid)
         if owner not in self._namespaces:
@@ -153,9 +124,10 @@ class _Stage:
                 libc("syscall", _MOUNT_SETATTR, tree, b"", whole, attributes, len(attributes))
             except OSError:  # Perhaps only a file system mounted further down cannot be mapped.
                 libc("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, attributes, len(attributes))
-            libc("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, place, _MOVE_MOUNT_F_EMPTY_PATH)
-        finally:
+        except OSError:
             os.close(tree)
+            raise
+        return tree
 
     def _mapping_namespace(self, uid: int, gid: int) -> int:
         """The kernel takes a mount's map from a user namespace, and only a process can make one."""
@@ -181,6 +153,62 @@ class _Stage:
             for fd in (result, hold, release):
                 os.close(fd)
             os.waitpid(child, 0)
+
+
+def attach(tree: int, place: bytes) -> None:
+    """Mount what `Mapper.clone` gave, and close it."""
+    try:
+        libc("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, place, _MOVE_MOUNT_F_EMPTY_PATH)
+    finally:
+        os.close(tree)
+
+
+class _Stage:
+    """A root caller's sources, mounted where the unprivileged `host_id` can reach them."""
+
+    def __init__(self, host_id: int) -> None:
+        self._host_id = host_id
+        self._mapper = Mapper(host_id)
+        self._count = 0
+
+    @staticmethod
+    def leave_host_mounts() -> None:
+        try:
+            libc("unshare", _CLONE_NEWNS)
+            libc("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+        except OSError as error:
+            raise Refusal(f"Creating new namespace failed: {error.strerror}") from None
+
+    def open(self) -> None:
+        libc("mount", b"stage", _STAGE, b"tmpfs", 0, b"mode=755,size=1m")
+        libc("mount", None, _STAGE, None, _MS_UNBINDABLE, None)  # Or a source of /tmp would show the stage.
+
+    def finish(self) -> None:
+        libc("mount", None, _STAGE, None, _MS_PRIVATE, None)  # bwrap binds device nodes from it.
+
+    def add(self, kind: str, path: bytes, source: int) -> bytes:
+        self._count += 1
+        place = b"%s/%d" % (_STAGE, self._count)
+        status = os.fstat(source)
+        if kind == "device":
+            os.mknod(place, stat.S_IFMT(status.st_mode) | 0o600, status.st_rdev)
+            os.chown(place, self._host_id, self._host_id)
+            return place
+        (os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod)(place)
+        if kind != "system":
+            try:
+                attach(self._mapper.clone(source), place)
+                return place
+            except OSError as error:
+                if kind == "rw":
+                    raise Refusal(
+                        f"Cannot give the sandbox write access to {os.fsdecode(path)}: a sandbox started by "
+                        f"root needs an ID-mapped mount there, and making one failed ({error.strerror}). Run "
+                        "as an ordinary user, use a folder on ext4, XFS or Btrfs with Linux 5.12 or later, "
+                        "or make it read-only (for the workspace, set `workspace_mode` to `ro` or `discard`)."
+                    ) from None
+        libc("mount", b"/proc/self/fd/%d" % source, place, None, _MS_BIND | _MS_REC, None)
+        return place
 
 
 def _open_source(path: bytes) -> int:
@@ -210,6 +238,8 @@ def _resolve(words: list[Any], stage: _Stage | None) -> list[bytes]:
             os.close(fds[at])
             fds[at] = os.open(what, os.O_PATH)
         resolved[at] = what if kind == "device" else _for_bwrap(fds[at])
+    if stage:
+        stage.finish()
     return resolved
 
 
@@ -245,9 +275,8 @@ def _launch(orders: dict[str, Any]) -> None:
 
 
 def _main() -> None:
-    with open(int(sys.argv[1]), "r+b", buffering=0) as channel:
-        channel.write(b".")
-        orders = marshal.loads(channel.readall())
+    with open(int(sys.argv[1]), "rb") as channel:
+        orders = marshal.loads(channel.read())
     try:
         _launch(orders)
     except Refusal as refusal:

@@ -1,0 +1,236 @@
+"""A sandbox's cgroup, of either version: making it, setting its limits, reading it and removing it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..plan import Limits
+from . import hierarchy, processes
+from .meter import Reading
+from .processes import field, read
+from .scope import Scope
+
+_PREFIX = "sandbox-kernels-"
+_NOTE = ".cgroups.json"
+_PERIOD = 100_000
+_MOST_PIDS = 1 << 22
+_REMOVAL_SECONDS = 15
+
+# Dying takes CPU time, so under a small quota a thousand busy processes would outlive a killed gateway by
+# minutes. This waits outside the cgroup for its input to close, then kills them and lifts the quota.
+_UNDERTAKER = 'read -r _; while read -r pid; do kill -9 "$pid"; done <"$1"; echo "$3" >"$2"'
+
+
+class Cgroup:
+    """One folder for each controller that could be had. Under v2 they are all the same folder."""
+
+    def __init__(self, version: int, folders: Mapping[str, Path], scope: Scope | None = None) -> None:
+        self.version = version
+        self.folders = folders
+        self.enforced: set[str] = set()
+        """The names of the limits that it holds."""
+        self.limits_swap = False
+        self._scope = scope
+        self._undertaker: subprocess.Popen[bytes] | None = None
+        self._peak = 0
+
+    def apply(self, limits: Limits) -> None:
+        """Set what can be set. A limit that is refused stays out of `enforced`."""
+        setters = (("memory", self._set_memory), ("pids", self._set_pids), ("cpus", self._set_cpus))
+        for name, setter in setters:
+            if (value := getattr(limits, name)) is not None:
+                with contextlib.suppress(KeyError, OSError):
+                    setter(value)
+                    self.enforced.add(name)
+
+    def _set_memory(self, size: int) -> None:
+        folder = self.folders["memory"]
+        if self.version == 2:
+            _write(folder / "memory.max", size)
+        else:
+            _write(folder / "memory.limit_in_bytes", size)
+            if field(read(f"{folder}/memory.oom_control"), b"oom_kill_disable "):  # It is inherited.
+                _write(folder / "memory.oom_control", 0)
+        with contextlib.suppress(OSError):
+            if self.version == 2:
+                _write(folder / "memory.swap.max", 0)
+            elif (both := folder / "memory.memsw.limit_in_bytes").exists():
+                _write(both, size)
+            else:
+                _write(folder / "memory.swappiness", 0)
+            self.limits_swap = True
+
+    def _set_pids(self, count: int) -> None:
+        _write(self.folders["pids"] / "pids.max", min(count, _MOST_PIDS))
+
+    def _set_cpus(self, cpus: float) -> None:
+        folder, quota = self.folders["cpu"], round(cpus * _PERIOD)
+        file, unlimited = _quota_file(folder)
+        self._undertaker = subprocess.Popen(
+            ["/bin/sh", "-c", _UNDERTAKER, "sh", folder / "cgroup.procs", file, unlimited],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            cwd="/",
+            start_new_session=True,
+        )
+        _write(file, f"{quota} {_PERIOD}" if self.version == 2 else quota)  # v1's period has that default.
+
+    def admit(self, pid: int) -> list[Path]:
+        """Let in a process that has one thread. Returns the files that it still has to write 0 to."""
+        folders = set(self.folders.values())
+        if self._scope:
+            self._scope.attach(pid, folders.pop().name)
+            return []
+        # A thread that moves itself spares v1 a machine-wide lock.
+        return [folder / ("cgroup.procs" if self.version == 2 else "tasks") for folder in folders]
+
+    def reading(self) -> Reading:
+        v2 = self.version == 2
+        memory = self._number("memory", "memory.current" if v2 else "memory.usage_in_bytes")
+        found = Reading()
+        if memory is not None:
+            cache = self._number("memory", "memory.stat", b"inactive_file ") or 0
+            peak = self._number("memory", "memory.peak" if v2 else "memory.max_usage_in_bytes")
+            found["memory"] = max(0, memory - cache)
+            found["peak_memory"] = self._peak = max(self._peak, peak or memory)
+        kills = self._number("memory", "memory.events" if v2 else "memory.oom_control", b"oom_kill ")
+        if kills is not None:
+            found["oom_kills"] = kills
+        if (pids := self._number("pids", "pids.current")) is not None:
+            found["pids"] = pids
+            found["forks_refused"] = self._number("pids", "pids.events", b"max ") or 0
+        if v2 and (used := self._number("cpuacct", "cpu.stat", b"usage_usec ")) is not None:
+            found["cpu_seconds"] = used / 1e6
+        if not v2 and (used := self._number("cpuacct", "cpuacct.usage")) is not None:
+            found["cpu_seconds"] = used / 1e9
+        return found
+
+    def _number(self, controller: str, file: str, label: bytes = b"") -> int | None:
+        text = read(f"{self.folders[controller]}/{file}") if controller in self.folders else b""
+        return field(text, label) if text else None
+
+    def remove(self) -> None:
+        """Raises `OSError` if it cannot be emptied."""
+        try:
+            _remove(set(self.folders.values()))
+        finally:
+            if self._undertaker:
+                with self._undertaker:
+                    self._undertaker.kill()
+            if self._scope:
+                self._scope.close()
+
+
+def create(name: str, limits: Limits, notes: Path) -> Cgroup | None:
+    """The best cgroup to be had, with `limits` applied. It is noted for `reap` before it is made."""
+    name = _PREFIX + name
+    own = hierarchy.folders_of()
+    parent, scope = _unified_parent(name, own.get(hierarchy.UNIFIED))
+    if parent:
+        wanted = dict.fromkeys((*hierarchy.on_offer(parent), "cpuacct"), parent / name)
+    else:
+        controllers = ("memory", "pids", "cpuacct", *(("cpu",) if limits.cpus else ()))
+        wanted = {c: own[c] / name for c in controllers if c in own and os.access(own[c], os.W_OK)}
+    folders: dict[str, Path] = {}
+    cgroup = Cgroup(2 if parent else 1, folders, scope)
+    try:
+        paths = sorted(set(map(str, wanted.values())))
+        (notes / (name + _NOTE)).write_text(json.dumps({"version": 1, "folders": paths}))
+        for controller, folder in wanted.items():
+            with contextlib.suppress(OSError):
+                folder.mkdir(exist_ok=folder in folders.values())
+                folders[controller] = folder
+        if folders:
+            cgroup.apply(limits)
+            return cgroup
+    except BaseException:
+        cgroup.remove()
+        raise
+    cgroup.remove()
+    return None
+
+
+def _unified_parent(name: str, own: Path | None) -> tuple[Path | None, Scope | None]:
+    if own is None:
+        return None, None
+    if own.name == hierarchy.CALLERS:
+        own = own.parent
+    with contextlib.suppress(OSError):
+        if hierarchy.on_offer(own) and hierarchy.is_delegated(own):
+            hierarchy.make_room(own)
+            return own, None
+    if hierarchy.systemd_is_running() and any(map(hierarchy.on_offer, (own, *own.parents))):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            scope = undo.enter_context(contextlib.closing(Scope(name)))
+            hierarchy.make_room(scope.folder)
+            undo.pop_all()
+            return scope.folder, scope
+    return None, None
+
+
+def reap(notes: Path) -> None:
+    """Empty and remove the cgroups noted in a folder. Raises `OSError` if one remains."""
+    for note in notes.glob("*" + _NOTE):
+        try:
+            folders = [Path(path) for path in json.loads(note.read_bytes())["folders"]]
+        except (ValueError, KeyError, TypeError):
+            continue  # Cut short, and so written before anything was made.
+        name = note.name.removesuffix(_NOTE)
+        _remove([folder for folder in folders if folder.name == name and name.startswith(_PREFIX)])
+
+
+def _write(file: Path, value: object) -> None:
+    with open(os.open(file, os.O_WRONLY), "wb", buffering=0) as opened:
+        opened.write(str(value).encode())
+
+
+def _quota_file(folder: Path) -> tuple[Path, str]:
+    """With the value that lifts the quota."""
+    return (v2, "max") if (v2 := folder / "cpu.max").exists() else (folder / "cpu.cfs_quota_us", "-1")
+
+
+def _kill(folders: Iterable[Path]) -> None:
+    """No new processes, then death to the rest, and only then the CPU time that they need for dying."""
+    for step in (lambda f: _write(f / "pids.max", 0), _kill_members, lambda f: _write(*_quota_file(f))):
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                step(folder)
+
+
+def _kill_members(folder: Path) -> None:
+    """All but our own children. A bwrap ends once it has reaped its sandbox, which else is left a zombie."""
+    for pid in read(f"{folder}/cgroup.procs").split():
+        with contextlib.suppress(OSError), processes.held(f"/proc/{int(pid)}") as process:
+            member = b"/%s\n" % os.fsencode(folder.name) in read("cgroup", process)
+            if member and field(read("status", process), b"PPid:") != os.getpid():
+                processes.send(process, signal.SIGKILL)
+
+
+def _remove(folders: Iterable[Path]) -> None:
+    deadline, pause = time.monotonic() + _REMOVAL_SECONDS, 0.001
+    while busy := [folder for folder in folders if not _try_removing(folder)]:
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "A process in this cgroup does not end", str(busy[0]))
+        _kill(busy)
+        time.sleep(pause)  # v1 gives no notice that a cgroup has emptied.
+        pause = min(2 * pause, 0.1)
+
+
+def _try_removing(folder: Path) -> bool:
+    try:
+        folder.rmdir()
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.ENOENT):
+            raise
+        return error.errno == errno.ENOENT
+    return True

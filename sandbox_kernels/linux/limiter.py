@@ -1,0 +1,144 @@
+"""One set of limits over one or more confined programs: by a cgroup where there is one, else the fallback."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import random
+import re
+import resource
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from ..plan import Limits
+from . import cgroups, seccomp
+from .census import Census
+from .meter import Reading
+from .processes import field, read
+from .watchdog import Watchdog
+
+_FALLBACK = (
+    "No cgroup is available for {}, so weaker means stand in, which hostile code can partly evade. For firm "
+    "limits, start Jupyter in a systemd login session, or in a service with `Delegate=yes`."
+)
+_NO_SWAP_LIMIT = (
+    "This kernel does not account for swap, so `memory` does not bound it. Boot with swapaccount=1."
+)
+
+
+class InForce(NamedTuple):
+    value: float
+    by: str
+    caveat: str = ""
+
+
+class Limiter:
+    """Pass it to each `Confined` that shares the limits, and `close` it at the end. Raises `OSError`.
+
+    `name` is unique to it. After a crash, `cgroups.reap(notes)` removes what it made.
+    """
+
+    def __init__(self, limits: Limits, name: str, notes: Path) -> None:
+        self.limits = limits
+        self.affinity: list[int] = []
+        self.syscalls: tuple[seccomp.Rule, ...] = ()
+        self.rlimits: dict[str, int] = {}
+        """For the program to set on itself. Set from outside, they would count the caller's processes."""
+        self._lock = threading.Lock()
+        self._last: Reading | None = None
+        self._watching = False
+        self._cgroup = cgroups.create(name, limits, notes)
+        held = self._cgroup.enforced if self._cgroup else set()
+        self._rest = Limits(
+            memory=None if "memory" in held else limits.memory,
+            pids=None if "pids" in held else self._limit_processes(limits.pids),
+            cpus=None if "cpus" in held else self._limit_cpus(limits.cpus),
+        )
+        measures_memory = self._cgroup and "memory" in self._cgroup.folders
+        self._watchdog = Watchdog(self._rest) if self._rest != Limits() or not measures_memory else None
+
+    def _limit_processes(self, count: int | None) -> int | None:
+        release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        if count is None or release < (5, 14):  # Until then, the limit counted all of a user's processes.
+            return None
+        hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        self.rlimits["RLIMIT_NPROC"] = count if hard == resource.RLIM_INFINITY else min(count, hard)
+        return self.rlimits["RLIMIT_NPROC"]
+
+    def _limit_cpus(self, cpus: float | None) -> float | None:
+        """Keep the sandbox to whole CPUs. Returns the limit if the watchdog has a fraction to see to."""
+        available = sorted(os.sched_getaffinity(0))
+        if cpus is None:
+            return None
+        if math.ceil(cpus) < (os.cpu_count() or 1):
+            self.affinity = random.sample(available, min(math.ceil(cpus), len(available)))
+            self.syscalls = (seccomp.KEEP_AFFINITY,)
+        return cpus if cpus < len(available) and cpus % 1 else None
+
+    @property
+    def wants_census(self) -> bool:
+        return self._watchdog is not None
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """The watchdog ended everything."""
+        return bool(self._watchdog and self._watchdog.ended_sandbox)
+
+    def admit(self, pid: int) -> list[Path]:
+        """See `Cgroup.admit`."""
+        return self._cgroup.admit(pid) if self._cgroup else []
+
+    def watch(self, census: Census) -> None:
+        """Takes over the census, and closes it."""
+        with self._lock:
+            if self._watchdog and self._last is None:
+                self._watchdog.watch(census)
+                self._watching = True
+            else:
+                census.close()
+
+    def in_force(self) -> dict[str, InForce]:
+        """By setting name. The watchdog's limits appear only once it can see the sandbox."""
+        found = {}
+        if cgroup := self._cgroup:
+            by = f"cgroup v{cgroup.version}"
+            found = {name: InForce(getattr(self.limits, name), by) for name in sorted(cgroup.enforced)}
+            if "memory" in found and not cgroup.limits_swap and field(read("/proc/meminfo"), b"SwapTotal:"):
+                found["memory"] = found["memory"]._replace(caveat=_NO_SWAP_LIMIT)
+        weaker: dict[str, tuple[float, str]] = {}
+        if self._rest.memory and self._watching:
+            weaker["memory"] = self._rest.memory, "watchdog"
+        if self._rest.cpus and self._watching:
+            weaker["cpus"] = self._rest.cpus, "watchdog"
+        elif self.limits.cpus and not self._rest.cpus and "cpus" not in found:
+            found["cpus"] = InForce(self.limits.cpus, "CPU affinity" if self.affinity else "the CPU count")
+        if self._rest.pids:
+            weaker["pids"] = self._rest.pids, "RLIMIT_NPROC"
+        caveat = _FALLBACK.format(", ".join(f"`{name}`" for name in weaker))
+        return found | {name: InForce(value, by, caveat) for name, (value, by) in weaker.items()}
+
+    def reading(self) -> Reading:
+        """After `close`, the last one."""
+        if self._last is not None:
+            return self._last
+        found = self._watchdog.reading() if self._watchdog else Reading()
+        counted = self._cgroup.reading() if self._cgroup else Reading()
+        if self._rest.memory:
+            counted.pop("oom_kills", None)
+        if self._rest.pids:
+            counted.pop("forks_refused", None)
+        return self._last or found | counted  # It may have closed meanwhile.
+
+    def close(self) -> None:
+        """Kill every process, and remove the cgroup. It may be called twice, and never raises."""
+        with self._lock:
+            if self._last is not None:
+                return
+            if self._watchdog:
+                self._watchdog.close()
+            self._last = self.reading()
+            if self._cgroup:
+                with contextlib.suppress(OSError):  # The note stays, for `cgroups.reap`.
+                    self._cgroup.remove()

@@ -1,0 +1,139 @@
+"""The stand-in for a cgroup: a thread that measures a sandbox, kills for memory and pauses for CPU time."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+
+from ..plan import Limits
+from .census import Census, Process
+from .meter import Reading
+
+_FASTEST_GROWTH = 3 << 30
+"""Bytes a second. The next look is due before a sandbox growing this fast could reach its limit."""
+_SHORTEST_WAIT, _CPU_WAIT, _LONGEST_WAIT = 0.025, 0.1, 1.0
+
+_Member = tuple[Census, Process]
+
+
+class Watchdog:
+    """Enforces the `memory` and `cpus` of its limits, and notices when `pids` is reached."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.ended_sandbox = False
+        """Memory ran out, and killing single processes could not help."""
+        self._limits = limits
+        self._sandboxes: list[Census] = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._reading = Reading(oom_kills=0, forks_refused=0, peak_memory=0, cpu_seconds=0.0)
+        self._dying: set[tuple[Census, int]] = set()
+        self._paused: set[tuple[Census, int]] = set()
+        self._looked_at = time.monotonic()
+        self._cpu_seen = self._cpu_debt = 0.0
+
+    def watch(self, census: Census) -> None:
+        with self._lock:
+            self._sandboxes.append(census)
+            if len(self._sandboxes) == 1 and (self._limits.memory or self._limits.cpus):
+                threading.Thread(target=self._run, name="watchdog", daemon=True).start()
+
+    def reading(self) -> Reading:
+        """Fresh, unless a look is under way or the sandbox has so many processes that one would be slow."""
+        crowded = self._reading.get("pids", 0) > 256 and time.monotonic() - self._looked_at < _LONGEST_WAIT
+        if not crowded and self._lock.acquire(timeout=0.02):
+            try:
+                self._look()
+            finally:
+                self._lock.release()
+        return self._reading.copy()
+
+    def close(self) -> None:
+        """Kill whatever is left. Each process is signalled, since the first may wait long for a CPU."""
+        self._closed.set()
+        with self._lock:
+            self._kill_all()
+            while self._sandboxes:
+                self._sandboxes.pop().close()
+
+    def _kill_all(self) -> None:
+        for census in self._sandboxes:
+            for pid in census.pids():
+                census.signal(pid, signal.SIGKILL)
+
+    def _run(self) -> None:
+        wait = 0.0
+        while not self._closed.wait(wait):
+            with self._lock:
+                started = time.thread_time()
+                try:
+                    self._look()
+                except BaseException:  # No sandbox runs on without its limits.
+                    self._kill_all()
+                    raise
+            wait = _CPU_WAIT if self._limits.cpus else _LONGEST_WAIT
+            if self._limits.memory:
+                wait = min(wait, (self._limits.memory - self._reading.get("memory", 0)) / _FASTEST_GROWTH)
+            wait = max(wait, _SHORTEST_WAIT, 2 * (time.thread_time() - started))
+
+    def _look(self) -> None:
+        members = [(census, process) for census in self._sandboxes for process in census.processes()]
+        if not members:
+            return
+        self._check_memory(members)
+        self._check_cpu(members)
+        self._reading["pids"] = tasks = sum(process.threads for _, process in members)
+        if self._limits.pids and tasks >= self._limits.pids:  # RLIMIT_NPROC counts no refusals.
+            self._reading["forks_refused"] += 1
+
+    def _check_memory(self, members: list[_Member]) -> None:
+        limit = self._limits.memory
+        self._dying &= {(census, process.pid) for census, process in members}
+        living = [
+            (census, process) for census, process in members if (census, process.pid) not in self._dying
+        ]
+        memfds = {inode: size for c, process in living for inode, size in c.memory_files(process).items()}
+        files = sum(memfds.values()) + sum(census.scratch_bytes() for census in self._sandboxes)
+        sizes = {member: member[1].memory for member in living}
+        if limit and files + sum(sizes.values()) > limit:
+            sizes = {(census, process): census.own_share(process, memfds) for census, process in living}
+        self._reading["memory"] = total = files + sum(sizes.values())
+        peaks = (process.peak_memory for _, process in members)
+        self._reading["peak_memory"] = max(self._reading["peak_memory"], total, *peaks)
+        if limit and total > limit and not self.ended_sandbox:
+            self._relieve(total - limit, sizes)
+
+    def _relieve(self, excess: int, sizes: dict[_Member, int]) -> None:
+        """Kill the largest processes, as the kernel would. If that cannot be enough, end the sandbox."""
+        victims = sorted((member for member in sizes if member[1].pid != 1), key=sizes.__getitem__)
+        if excess > sum(sizes[victim] for victim in victims):
+            self.ended_sandbox = True
+            self._reading["oom_kills"] += 1
+            self._kill_all()
+            return
+        while excess > 0:
+            census, process = victim = victims.pop()
+            excess -= sizes[victim]
+            self._reading["oom_kills"] += 1  # First, so that whoever sees the death finds its cause.
+            self._dying.add((census, process.pid))
+            census.signal(process.pid, signal.SIGKILL)
+
+    def _check_cpu(self, members: list[_Member]) -> None:
+        now, seen = time.monotonic(), sum(process.cpu_seconds for _, process in members)
+        used, elapsed = max(0.0, seen - self._cpu_seen), now - self._looked_at
+        self._looked_at, self._cpu_seen = now, seen
+        self._reading["cpu_seconds"] += used
+        if not self._limits.cpus:
+            return
+        self._cpu_debt = max(self._cpu_debt + used - self._limits.cpus * elapsed, -_CPU_WAIT)
+        # Parents stop first and go on last, so that a shell does not see its job stop.
+        if self._cpu_debt > 0:
+            for census, process in members:
+                if process.pid != 1:
+                    self._paused.add((census, process.pid))
+                    census.signal(process.pid, signal.SIGSTOP)
+        else:
+            for census, pid in sorted(self._paused, key=lambda paused: -paused[1]):
+                census.signal(pid, signal.SIGCONT)
+            self._paused.clear()

@@ -1,0 +1,153 @@
+"""Runs a piece of Python under `linux.Confined`, as root or as an ordinary user.
+
+Run as a script, this file is the caller: it takes a request on standard input and prints the outcome.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import sandbox_kernels
+from sandbox_kernels.errors import SandboxStartError
+from sandbox_kernels.linux.confined import Confined
+from sandbox_kernels.linux.confinement import Confinement
+from sandbox_kernels.linux.limiter import Limiter
+from sandbox_kernels.plan import Account, Limits, Mount
+
+PYTHON = "/usr/bin/python3"
+ORDINARY_ID = 54321
+ACCOUNT = Account(1000, 1001, "guest")
+
+# Like the agent: it is heard from, sets its rlimits, and leaves the work to a child.
+_FIRST_PROCESS = """
+import json, os, resource, sys
+print(flush=True)
+for name, value in json.loads(input()).items():
+    resource.setrlimit(getattr(resource, name), (value, value))
+if child := os.fork():
+    while (ended := os.wait())[0] != child:
+        pass
+    status = os.waitstatus_to_exitcode(ended[1])
+    os._exit(status if status >= 0 else 128 - status)
+exec(sys.argv[1], {})
+"""
+
+
+def system_mounts():
+    for path in ("/usr", "/bin", "/lib", "/lib64"):
+        if os.path.islink(path):
+            yield Mount("link", path, os.readlink(path))
+        elif os.path.exists(path):
+            yield Mount("system", path, path)
+
+
+class Caller:
+    """A user who starts sandboxes, and a `folder` that is theirs alone."""
+
+    def __init__(self, uid):
+        self.uid = uid
+        self._base = Path(tempfile.mkdtemp(prefix="confining-")).resolve()
+        self._base.chmod(0o755)
+        package = Path(sandbox_kernels.__file__).parent  # The checkout may be out of this user's reach.
+        shutil.copytree(package / "linux", self._base / "sandbox_kernels/linux")
+        for module in package.glob("*.py"):
+            shutil.copy(module, self._base / "sandbox_kernels")
+        shutil.copy(__file__, self._base / "caller.py")
+        self.folder, self.notes = self._base / "folder", self._base / "notes"
+        for folder in (self.folder, self.notes):
+            self.make(folder)
+
+    def make(self, path, content=None):
+        """A private folder, or with `content` a private file."""
+        path.mkdir() if content is None else path.write_text(content)
+        path.chmod(0o700)
+        if self.uid != os.geteuid():
+            os.chown(path, self.uid, self.uid)
+        return path
+
+    def start(self, code, *, mounts=(), limits=None, **confinement):
+        """If the code prints "hold", the caller prints "holding", and kills it when its own input closes."""
+        other = {"user": self.uid, "group": self.uid, "extra_groups": []} if self.uid != os.geteuid() else {}
+        process = subprocess.Popen(
+            [PYTHON, self._base / "caller.py", self.notes],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={"CANARY": "of the caller", "XDG_RUNTIME_DIR": str(self.notes), "LANG": "C.UTF-8"},
+            cwd="/",
+            **other,
+        )
+        request = [textwrap.dedent(code), [list(map(str, m)) for m in mounts], limits or {}, confinement]
+        print(json.dumps(request), file=process.stdin, flush=True)
+        return process
+
+    def run(self, code, **options):
+        with self.start(code, **options) as process:
+            return self.finish(process)
+
+    @staticmethod
+    def finish(process):
+        process.stdin.close()
+        return SimpleNamespace(**json.loads(process.stdout.read().splitlines()[-1]))
+
+    def evaluate(self, code, **options):
+        """The JSON value that the code prints."""
+        outcome = self.run(code, **options)
+        assert outcome.status == 0, outcome.errors
+        return json.loads(outcome.output)
+
+    def close(self):
+        shutil.rmtree(self._base)
+
+
+def _converse(confined, limiter, link):
+    outcome = {"output": "", "in_force": {}}
+    if link.readline():
+        confined.begin_watching()
+        outcome["in_force"] = {name: limit._asdict() for name, limit in limiter.in_force().items()}
+        print(json.dumps(limiter.rlimits), file=link, flush=True)
+    for line in link:
+        if line == "hold\n":
+            with confined.first_process() as process:
+                print("holding", os.readlink(f"/proc/self/fd/{process}"), flush=True)
+            sys.stdin.read()
+            outcome["usage"] = limiter.reading()
+            started = time.monotonic()
+            confined.kill()
+            limiter.close()
+            confined.close()
+            outcome["seconds_to_kill"] = time.monotonic() - started
+            break
+        outcome["output"] += line
+    outcome |= {"status": confined.wait(), "errors": confined.last_words()}
+    return {"usage": limiter.reading(), "ran_out_of_memory": limiter.ran_out_of_memory} | outcome
+
+
+def _main():
+    code, mounts, limits, options = json.loads(input())
+    argv = (PYTHON, "-I", "-S", "-u", "-c", _FIRST_PROCESS, code)
+    mounts = (*system_mounts(), *(Mount(*mount) for mount in mounts))
+    confinement = Confinement(argv, ACCOUNT, mounts, reaps_orphans=True, **options)
+    os.set_inheritable(os.open("/", os.O_RDONLY), True)  # A descriptor that must stay outside.
+    ours, theirs = socket.socketpair()
+    with contextlib.closing(Limiter(Limits(**limits), uuid.uuid4().hex, Path(sys.argv[1]))) as limiter:
+        try:
+            with theirs:
+                confined = Confined(confinement, limiter, stdin=theirs.fileno(), stdout=theirs.fileno())
+        except SandboxStartError as error:
+            return {"status": None, "errors": str(error)}
+        return _converse(confined, limiter, ours.makefile("rw"))
+
+
+if __name__ == "__main__":
+    print(json.dumps(_main()))
