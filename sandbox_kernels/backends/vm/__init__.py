@@ -1,0 +1,12 @@
+"""What a microVM needs on the host, whichever VMM runs it.
+
+shape         how much RAM and how many CPUs a plan needs, and the limits that follow
+initramfs     the guest's init and its orders
+accelerators  whether KVM works
+scratch       the writable disk
+shares        the host's files, served by virtiofsd
+vsock         the host's end of vsock, and who is let in
+processes     the VMM and its helpers, confined
+monitor       the guest's console and pulse
+machine       all of these as an `Instance`
+"""

@@ -1,0 +1,47 @@
+"""What runs the guest's instructions, and whether it works here."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from ...errors import SandboxStartError
+from .monitor import Patience
+
+KVM_DEVICE = "/dev/kvm"
+
+ISOLATION = {
+    "kvm": "a KVM microVM, by {vmm}",
+    "tcg": "emulation (not a hardware boundary): a microVM in {vmm}, inside bubblewrap",
+}
+
+_ALTERNATIVES = "Or choose another `backend`, or set `accel` to `tcg` for slow emulation."
+_LEAST_PATIENCE = 8.0
+_SHARE_OF_START_TIMEOUT = 1 / 40
+_MOST_PATIENCE = 600.0
+
+
+def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
+    """Raises `SandboxStartError` if KVM is out of reach. Whether it works shows only when a guest runs."""
+    if accel != "kvm":
+        return None
+    if not os.path.exists(KVM_DEVICE):
+        raise SandboxStartError(
+            f"KVM is not available: there is no {KVM_DEVICE}. Turn on virtualisation in the firmware "
+            f"(in a virtual machine, nested virtualisation), and load kvm_intel or kvm_amd. {_ALTERNATIVES}"
+        )
+    if not os.access(KVM_DEVICE, os.R_OK | os.W_OK):
+        raise SandboxStartError(
+            f"KVM is not available: you may not open {KVM_DEVICE}. Run `sudo usermod -aG kvm $USER`, and log "
+            f"in again. {_ALTERNATIVES}"
+        )
+    allowed = min((deadline - time.monotonic()) * _SHARE_OF_START_TIMEOUT, _MOST_PATIENCE)
+    crowding = max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1), 1 / (cpus or 1))
+    seconds = round(max(_LEAST_PATIENCE, allowed) * crowding)
+    return Patience(
+        seconds,
+        f"KVM does not seem to work here: {KVM_DEVICE} opens, but the guest's kernel had not booted after "
+        f"{seconds} s. Some cloud machines have a KVM that cannot run an ordinary kernel: use one with "
+        f"hardware or nested virtualisation. If this machine is only slow, raise `start_timeout`. "
+        + _ALTERNATIVES,
+    )

@@ -1,0 +1,113 @@
+"""Watching a guest from boot to end: its console, its knock at the door, and its pulse.
+
+All of it comes from the guest, so it is bounded, and decides nothing but the fate of that guest.
+"""
+
+from __future__ import annotations
+
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...guest.vm import wire
+from ...text import Tail
+from ..base import Usage
+from .vsock import Door
+
+LONGEST_SILENCE = 30.0
+"""Seconds without a pulse after which a guest counts as hung."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long the guest's kernel may take to reach init, and what to say if it does not."""
+
+    seconds: float
+    complaint: str
+
+
+class Monitor:
+    def __init__(self, console: socket.socket, door: Door, patience: Patience | None) -> None:
+        self._tail = Tail()
+        self.status: int | None = None
+        """The agent's, once init has reported it."""
+        self.usage = Usage()
+        self._console = console
+        self._door = door
+        self._patience = patience
+        self._recent = b""
+        self._report = b""
+        self._silence = 0.0
+        self._selector = selectors.PollSelector()
+
+    def watch(self, linked: Callable[[socket.socket], None]) -> str:
+        """Returns when the console closes, or with a complaint when the machine has to be ended."""
+        self._selector.register(self._console, selectors.EVENT_READ, self._read_console)
+        self._selector.register(self._door, selectors.EVENT_READ, lambda: self._attend(linked))
+        try:
+            while self._console in self._selector.get_map():
+                before = time.monotonic()
+                ready = self._selector.select(wire.BEAT)
+                # Time in which this process was stopped too, or the host stalled, is not the guest's fault.
+                self._silence += min(time.monotonic() - before, 2 * wire.BEAT)
+                for key, _ in ready:
+                    key.data()
+                if self._patience and self._silence > self._patience.seconds:
+                    return self._patience.complaint
+            return ""
+        finally:
+            self._door.close()
+            for peer in self._door.admitted.values():
+                peer.close()
+
+    def last_words(self) -> str:
+        return str(self._tail).replace(wire.UP.decode(), "").strip()
+
+    def _read_console(self) -> None:
+        if not (data := _receive(self._console, 1 << 16)):
+            self._selector.unregister(self._console)
+        self._tail.add(data)
+        if wire.UP in self._recent + data and not self._door.admitted:
+            self._patience = None
+        self._recent = (self._recent + data)[-len(wire.UP) :]
+
+    def _attend(self, linked: Callable[[socket.socket], None]) -> None:
+        if self._door.attend():
+            self._selector.unregister(self._door)
+            self._door.close()
+            pulse = self._door.admitted[wire.PULSE]
+            pulse.setblocking(False)
+            self._selector.register(pulse, selectors.EVENT_READ, lambda: self._feel(pulse))
+            self._silence = 0
+            self._patience = Patience(
+                LONGEST_SILENCE,
+                f"The microVM hung: it showed no sign of life for {LONGEST_SILENCE:g} s, and was ended.",
+            )
+            linked(self._door.admitted.pop(wire.LINK))
+
+    def _feel(self, pulse: socket.socket) -> None:
+        if not (data := _receive(pulse, wire.REPORT.size - len(self._report))):
+            self._selector.unregister(pulse)
+        self._report += data
+        if len(self._report) < wire.REPORT.size:
+            return
+        ended, status, oom_kills, forks_refused = wire.REPORT.unpack(self._report)
+        self._report, self._silence = b"", 0
+        self.usage = Usage(oom_kills=oom_kills, forks_refused=forks_refused)
+        if ended:  # The machine now has `LONGEST_SILENCE` to stop.
+            self.status = status
+        try:
+            pulse.sendall(wire.CLOCK.pack(time.time()))
+        except OSError:
+            ended = True
+        if ended:
+            self._selector.unregister(pulse)
+
+
+def _receive(peer: socket.socket, most: int) -> bytes:
+    try:
+        return peer.recv(most)
+    except OSError:
+        return b""

@@ -1,0 +1,93 @@
+"""A microVM's processes on the host. Each has a sandbox of its own, and all share one set of limits.
+
+A guest that breaks into one of them has what that program was given, and no more.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...linux import seccomp
+from ...linux.confined import Confined
+from ...linux.confinement import Confinement
+from ...linux.limiter import Limiter
+from ...plan import Account, Mount
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
+
+
+class Processes:
+    def __init__(self, limiter: Limiter, account: Account) -> None:
+        self.limiter = limiter
+        self._account = account
+        self._started: list[tuple[str, Confined]] = []
+        self._endings: list[tuple[str, int | None]] = []
+        self.any_ended = threading.Event()
+
+    def start(
+        self,
+        argv: Sequence[str],
+        mounts: Sequence[Mount] = (),
+        *,
+        fds: Sequence[int] = (),
+        stdio: int = subprocess.DEVNULL,
+        devices: tuple[str, ...] = (),
+        capabilities: tuple[str, ...] = (),
+        syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES,
+    ) -> None:
+        confinement = Confinement(
+            argv=tuple(argv),
+            account=self._account,
+            mounts=(*_to_run(argv[0]), *mounts),
+            devices=devices,
+            capabilities=capabilities,
+            syscalls=syscalls,
+            scratch=False,
+        )
+        name = os.path.basename(argv[0])
+        confined = Confined(confinement, self.limiter, stdin=stdio, stdout=stdio, fds=fds)
+        self._started.append((name, confined))
+        threading.Thread(target=self._wait, args=(name, confined), name=name, daemon=True).start()
+
+    def _wait(self, name: str, confined: Confined) -> None:
+        self._endings.append((name, confined.wait()))
+        self.any_ended.set()
+
+    def begin_watching(self) -> None:
+        """Where there is no cgroup, show them to the watchdog. Call it once all are known to be running."""
+        for _, confined in self._started:
+            confined.begin_watching()
+
+    def first_ending(self) -> tuple[str, int | None] | None:
+        """The name and status of the process that ended first. The others may only have followed it."""
+        return self._endings[0] if self._endings else None
+
+    def last_words(self) -> str:
+        said = {confined.last_words(): name for name, confined in self._started}
+        return "\n".join(f"{name} said: {words}" for words, name in said.items() if words)
+
+    def destroy(self) -> None:
+        """It may be called twice, from two threads, and never raises."""
+        for _, confined in reversed(self._started):
+            confined.kill()
+        self.limiter.close()
+        for _, confined in self._started:
+            confined.close()
+
+
+def _to_run(program: str) -> Iterator[Mount]:
+    """The system's programs and libraries, and those of the prefix that this one is installed in."""
+    for path in _SYSTEM:
+        if os.path.islink(path):
+            yield Mount("link", path, os.readlink(path))
+        elif os.path.exists(path):
+            yield Mount("system", path, path)
+    if not any(Path(program).is_relative_to(path) for path in _SYSTEM):
+        prefix = Path(program).parents[1]
+        for folder in (prefix / name for name in ("bin", "lib", "share")):
+            if folder.is_dir():
+                yield Mount("ro", str(folder), os.path.realpath(folder))

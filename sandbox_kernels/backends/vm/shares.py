@@ -1,0 +1,97 @@
+"""The host's files, served to a guest by virtiofsd.
+
+The daemon runs in a sandbox that holds the plan's view, with every mask and read-only mount in place. So
+what the guest does with a share, even as root, changes nothing about what it can reach.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import resource
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from ...images.vm import programs
+from ...linux import seccomp
+from ...plan import SCRATCH, Mount, Plan
+from . import vsock
+from .processes import Processes
+
+CACHED = "cached"
+"""The tag of a share whose names and sizes the guest believes for a second. Imports need that to be quick."""
+LIVE = "live"
+"""The tag of one that it asks about every time, so that a cell sees what the host wrote a moment before."""
+
+_VIEW = "/view"
+"""Not the sandbox's root, whose /proc would give the guest the daemon's memory."""
+
+_UNNEEDED_CAPABILITIES = ("chown", "dac_override", "fowner", "fsetid", "setgid", "setuid", "mknod", "setfcap")
+_CLONE_FS = 0x200
+_OWN_RULES = (
+    # Each of the daemon's threads takes a working folder of its own. Every namespace's flag is greater.
+    seccomp.Rule("unshare", conditions=(seccomp.Condition(0, "SCMP_CMP_GT", _CLONE_FS),)),
+    # It insists on dropping the caller's other groups, which a user namespace forbids. They are the caller's
+    # to use, so that call succeeds and does nothing.
+    seccomp.Rule("setgroups", errno=0),
+)
+
+
+def guest_mounts(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    """For `Orders.mounts`. The guest repeats what is read-only, so that `access` tells the truth there."""
+    yield "scratch", SCRATCH, ""
+    for mount in plan.mounts:
+        if mount.kind in ("scratch", "link"):
+            yield mount.kind, mount.target, mount.source
+        elif mount.kind == "rw":
+            yield "rw", mount.target, LIVE
+        else:
+            holds_workspace = mount.kind == "ro" and PurePosixPath(plan.cwd).is_relative_to(mount.target)
+            yield "ro", mount.target, LIVE if holds_workspace or plan.python is None else CACHED
+
+
+def tags(plan: Plan) -> list[str]:
+    """The shares that a plan needs."""
+    return sorted({source for kind, _, source in guest_mounts(plan) if kind in ("ro", "rw")})
+
+
+def serve(tag: str, mounts: Sequence[Mount], folder: Path, processes: Processes) -> socket.socket:
+    """Start a daemon. Returns the VMM's connection to it."""
+    program = programs.find("virtiofsd", "the package virtiofsd (on Debian 12, qemu-system-common)")
+    view = [Mount("hide-dir", _VIEW + target) for target in ("", "/dev", "/proc", "/sys", SCRATCH)]
+    view += [dataclasses.replace(mount, target=_VIEW + mount.target) for mount in mounts]
+    options, capabilities, needed_call = _dialect(program, live=tag == LIVE)
+    # It holds a descriptor for each file that the guest knows of.
+    options.append(f"--rlimit-nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[1]}")
+    rules = [rule for rule in seccomp.RULES if rule.syscall not in (needed_call, "unshare")]
+    with vsock.listen_in(folder, tag) as listener:
+        processes.start(
+            [program, f"--fd={listener.fileno()}", *options],
+            view,
+            fds=[listener.fileno()],
+            capabilities=capabilities,
+            syscalls=(*rules, *_OWN_RULES),
+        )
+        return vsock.dial_in(folder, tag)
+
+
+def _dialect(program: str, *, live: bool) -> tuple[list[str], tuple[str, ...], str]:
+    """Options, capabilities, and the system call that keeps a lookup from climbing out of the view.
+
+    QEMU shipped a virtiofsd in C until 7.2. Its successor in Rust has the same name and other options.
+    """
+    usage = _usage(program)
+    if "--shared-dir" not in usage:
+        dropped = ":".join(f"-{name}" for name in _UNNEEDED_CAPABILITIES)
+        options = f"source={_VIEW},sandbox=chroot,modcaps={dropped},announce_submounts,log_level=err"
+        return ["-o", options + ",timeout=0" * live], ("CAP_SYS_CHROOT", "CAP_SETPCAP"), "chroot"
+    flags = [f"--shared-dir={_VIEW}", "--sandbox=none", "--announce-submounts", "--inode-file-handles=never"]
+    if live and "--allow-mmap" in usage:
+        flags += ["--cache=never", "--allow-mmap"]
+    return [*flags, "--log-level=error"], (), "openat2"
+
+
+@functools.cache
+def _usage(program: str) -> str:
+    return programs.run(program, "--help").decode(errors="replace")

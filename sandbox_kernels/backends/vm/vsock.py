@@ -1,0 +1,179 @@
+"""The host's end of vsock. Neither kind authenticates a peer, so a `Door` does."""
+
+from __future__ import annotations
+
+import errno
+import hmac
+import os
+import secrets
+import selectors
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...errors import SandboxStartError
+from ...guest.vm import wire
+
+VHOST_DEVICE = "/dev/vhost-vsock"
+NAMES = {"vhost": "vhost-vsock", "unix": "Unix-socket vsock"}
+
+UNIX_CID = 3
+UNIX_PORT = 1024
+UNIX_NAME = "vsock"
+"""With Unix sockets, each guest has a vsock of its own, and all can use the same address."""
+
+_SET_GUEST_CID = 0x4008AF60
+_CIDS = range(1 << 16, 1 << 31)
+"""Clear of the low numbers that people and libvirt assign."""
+_MOST_UNPROVEN = 8
+
+
+class Door:
+    """Admits one connection for each purpose, from one guest, and then stops listening."""
+
+    def __init__(self, listener: socket.socket, port: int, cid: int | None = None) -> None:
+        """`cid` is the only peer to hear. A Unix socket needs none: only one guest's VMM can reach it."""
+        self.port = port
+        self.token = secrets.token_bytes(wire.TOKEN_SIZE)
+        self.admitted: dict[bytes, socket.socket] = {}
+        self._cid = cid
+        self._listener = listener
+        self._greetings: dict[socket.socket, bytes] = {}
+        self._selector = selectors.EpollSelector()
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        """Readable when `attend` has something to do."""
+        return self._selector.fileno()
+
+    def attend(self) -> bool:
+        """Never blocks. True once both connections are in `admitted`, and the caller's to close."""
+        for key, _ in self._selector.select(0):
+            if key.fileobj is self._listener:
+                self._accept()
+            elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._greetings:
+                self._hear(key.fileobj)
+        return len(self.admitted) == 2
+
+    def close(self) -> None:
+        """Stop listening, and drop every connection that is not in `admitted`."""
+        self._selector.close()
+        for each in (self._listener, *self._greetings):
+            each.close()
+
+    def _accept(self) -> None:
+        try:
+            peer, address = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        if self._cid is not None and address[0] != self._cid:
+            peer.close()
+            return
+        if len(self._greetings) == _MOST_UNPROVEN:
+            self._release(next(iter(self._greetings))).close()
+        peer.setblocking(False)
+        self._greetings[peer] = b""
+        self._selector.register(peer, selectors.EVENT_READ)
+
+    def _hear(self, peer: socket.socket) -> None:
+        try:
+            more = peer.recv(wire.TOKEN_SIZE + 1 - len(self._greetings[peer]))
+        except OSError:
+            more = b""
+        greeting = self._greetings[peer] = self._greetings[peer] + more
+        if more and len(greeting) <= wire.TOKEN_SIZE:
+            return
+        self._release(peer)
+        token, purpose = greeting[: wire.TOKEN_SIZE], greeting[wire.TOKEN_SIZE :]
+        if hmac.compare_digest(token, self.token) and purpose in {wire.PULSE, wire.LINK} - set(self.admitted):
+            peer.setblocking(True)
+            self.admitted[purpose] = peer
+        else:
+            peer.close()
+
+    def _release(self, peer: socket.socket) -> socket.socket:
+        self._selector.unregister(peer)
+        del self._greetings[peer]
+        return peer
+
+
+@contextmanager
+def short_path(folder: Path) -> Iterator[str]:
+    """Another name for a folder, because the path of a Unix socket must fit in 107 bytes."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def listen_in(folder: Path, name: str) -> socket.socket:
+    with short_path(folder) as short:
+        return socket.create_server(f"{short}/{name}", family=socket.AF_UNIX)
+
+
+def dial_in(folder: Path, name: str) -> socket.socket:
+    peer = socket.socket(socket.AF_UNIX)
+    try:
+        with short_path(folder) as short:
+            peer.connect(f"{short}/{name}")
+    except OSError:
+        peer.close()
+        raise
+    return peer
+
+
+def unix_door(folder: Path) -> Door:
+    """Firecracker's convention: a guest that dials port N of the host arrives at the socket `NAME_N`."""
+    return Door(listen_in(folder, f"{UNIX_NAME}_{UNIX_PORT}"), UNIX_PORT)
+
+
+def has_vhost() -> bool:
+    return hasattr(socket, "AF_VSOCK") and os.access(VHOST_DEVICE, os.R_OK | os.W_OK)
+
+
+@contextmanager
+def vhost_device() -> Iterator[tuple[int, int]]:
+    """An open vhost-vsock device, and the CID that it holds. The host's kernel gives a CID to one holder."""
+    if not hasattr(socket, "AF_VSOCK"):
+        raise SandboxStartError("This build of Python has no AF_VSOCK. Set `vsock` to `unix`.")
+    try:
+        device = os.open(VHOST_DEVICE, os.O_RDWR)
+    except OSError as error:
+        raise SandboxStartError(
+            f"Cannot open {VHOST_DEVICE}: {error.strerror}. Run `sudo modprobe vhost_vsock` and join the "
+            "group that owns it (usually kvm), or set `vsock` to `unix`."
+        ) from None
+    try:
+        yield device, _claim_cid(device)
+    finally:
+        os.close(device)
+
+
+def _claim_cid(device: int) -> int:
+    import fcntl
+
+    while True:
+        cid = secrets.choice(_CIDS)
+        try:
+            fcntl.ioctl(device, _SET_GUEST_CID, struct.pack("Q", cid))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            return cid
+
+
+def vhost_door(cid: int) -> Door:
+    """Listens on a port that the kernel picks, and only towards guests: not to this machine's own host."""
+    listener = socket.socket(socket.AF_VSOCK)
+    try:
+        listener.bind((socket.VMADDR_CID_HOST, socket.VMADDR_PORT_ANY))
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return Door(listener, listener.getsockname()[1], cid)

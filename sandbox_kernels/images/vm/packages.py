@@ -1,0 +1,122 @@
+"""Getting a Linux kernel and a static BusyBox from the host's distribution, without root."""
+
+from __future__ import annotations
+
+import platform
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import SandboxStartError
+from . import programs
+from .kernel import Kernel
+
+_KERNELS_FOR_GUESTS = ("linux-image-cloud-amd64", "linux-image-virtual")
+"""Debian's and Ubuntu's names for their current one."""
+
+_PT_INTERP = 3
+
+
+@dataclass(frozen=True)
+class Parts:
+    kernel: Kernel
+    busybox: Path
+
+
+@dataclass(frozen=True)
+class AptPackages:
+    """Packages that apt downloads and checks against its signed lists. None is installed."""
+
+    versions: tuple[str, ...]
+    """Each is NAME=VERSION."""
+
+    def fetch(self, folder: Path, progress: Callable[[str], None]) -> Parts:
+        for package in self.versions:
+            progress(f"Downloading {package}")
+            try:
+                programs.run(programs.find("apt-get", "apt"), "download", package, cwd=folder)
+            except SandboxStartError as error:
+                raise SandboxStartError(
+                    f"{error}\nIf the package is gone, run `sudo apt-get update`."
+                ) from None
+        for file in folder.glob("*.deb"):
+            progress(f"Unpacking {file.name}")
+            programs.run(programs.find("dpkg-deb", "dpkg"), "--extract", file, folder / "tree")
+            file.unlink()
+        modules = _first(folder, "tree/lib/modules/*", "tree/usr/lib/modules/*")
+        image = _first(folder, "tree/boot/vmlinuz-*", "tree/usr/lib/modules/*/vmlinuz")
+        return Parts(Kernel(image, modules), _first(folder, "tree/bin/busybox", "tree/usr/bin/busybox"))
+
+
+@dataclass(frozen=True)
+class InstalledPackages:
+    """The kernel that the host itself runs, where there is no apt."""
+
+    parts: Parts
+
+    @property
+    def versions(self) -> tuple[str, ...]:
+        files = (self.parts.kernel.image, self.parts.busybox)
+        return tuple(f"{file}={file.stat().st_mtime_ns}" for file in files)
+
+    def fetch(self, folder: Path, progress: Callable[[str], None]) -> Parts:
+        progress(f"Using {self.parts.kernel.image} and {self.parts.busybox}")
+        return self.parts
+
+
+def choose() -> AptPackages | InstalledPackages:
+    if apt_cache := programs.look_for("apt-cache"):
+        return _from_apt(apt_cache)
+    return installed(Path("/"), platform.release())
+
+
+def installed(root: Path, release: str) -> InstalledPackages:
+    modules = root / "lib/modules" / release
+    image = _first(root, f"lib/modules/{release}/vmlinuz", f"boot/vmlinuz-{release}")
+    for name in ("busybox.static", "busybox-static", "busybox"):
+        if (busybox := programs.look_for(name)) and _is_static(Path(busybox).read_bytes()):
+            return InstalledPackages(Parts(Kernel(image, modules), Path(busybox)))
+    raise SandboxStartError("A microVM needs a statically linked busybox. Install your distribution's.")
+
+
+def _from_apt(apt_cache: str) -> AptPackages:
+    def field(package: str, name: str) -> str:
+        try:
+            record = programs.run(apt_cache, "show", "--no-all-versions", package).decode(errors="replace")
+        except SandboxStartError:
+            return ""
+        found = re.search(rf"^{name}: (.*)$", record, re.MULTILINE)
+        return found[1] if found else ""
+
+    def kernel_packages(package: str) -> list[str]:
+        """The versioned image, and the packages that some distributions split off it."""
+        names = re.findall(r"linux-(?:image|binary|modules)-\d[^\s,]*", field(package, "Depends"))
+        return [each for name in names for each in (name, *kernel_packages(name))]
+
+    for current in _KERNELS_FOR_GUESTS:
+        if names := kernel_packages(current):
+            wanted = dict.fromkeys([*names, "busybox-static"])
+            return AptPackages(tuple(f"{name}={field(name, 'Version')}" for name in wanted))
+    raise SandboxStartError(
+        f"apt knows neither {' nor '.join(_KERNELS_FOR_GUESTS)}. Run `sudo apt-get update`, then try again."
+    )
+
+
+def _first(folder: Path, *patterns: str) -> Path:
+    for pattern in patterns:
+        for path in folder.glob(pattern):
+            return path
+    raise SandboxStartError(
+        f"Found no {' or '.join(patterns)} in {folder}. "
+        "Name your own boot files with the settings guest_kernel and guest_initramfs."
+    )
+
+
+def _is_static(elf: bytes) -> bool:
+    if not elf.startswith(b"\x7fELF\x02"):
+        return False
+    (table,) = struct.unpack_from("<Q", elf, 0x20)
+    size, count = struct.unpack_from("<HH", elf, 0x36)
+    return all(struct.unpack_from("<I", elf, table + size * index) != (_PT_INTERP,) for index in range(count))

@@ -1,0 +1,93 @@
+"""A user's Linux machine, emulated: systemd, cgroup v2, and a /dev/kvm and /dev/vhost-vsock that work.
+
+It runs this machine's programs, read-only, on the distribution's kernel. Its one ordinary user is `tester`.
+"""
+
+import compileall
+import dataclasses
+import hashlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from sandbox_kernels.backends import qemu
+from sandbox_kernels.backends.vm import shares
+from sandbox_kernels.backends.vm.processes import Processes
+from sandbox_kernels.backends.vm.shape import Shape
+from sandbox_kernels.images.vm import boot_files, cpio, packages, programs
+from sandbox_kernels.linux.limiter import Limiter
+from sandbox_kernels.plan import Account, Limits, Mount
+
+PROJECT = Path(__file__).resolve().parents[2]
+
+_TESTER = Account(1000, 1000, "tester")
+_MODULES = ("virtio_mmio", "virtiofs", "virtio_rng", "kvm_amd", "vhost_vsock")
+_ARGUMENTS = "console=ttyS0 quiet reboot=t panic=-1 no_timer_check mitigations=off"
+
+
+def run(script, cache, results, timeout):
+    """Run a shell script as root. What it writes in /results arrives in `results`. Returns the console."""
+    compileall.compile_dir(PROJECT / "sandbox_kernels", quiet=1)
+    builds = cache / "sandbox-kernels" / boot_files.current().relative_to(boot_files.cache_dir())
+    folders = sorted({"/usr", "/etc/alternatives", sys.prefix, sys.base_prefix, str(PROJECT)})
+    mounts = [Mount("ro", folder, os.path.realpath(folder)) for folder in folders]
+    mounts += [
+        Mount("ro", "/ld.so.cache", "/etc/ld.so.cache"),
+        Mount("ro", "/boot-files", str(builds.resolve())),
+        Mount("rw", "/results", str(results)),
+    ]
+    files = {
+        "init": Path(__file__).with_name("emulated_host_init.sh").read_bytes(),
+        "folders": "\n".join([*folders, "/boot-files", "/results", ""]).encode(),
+        "script": script.encode(),
+    }
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (work / "initramfs").write_bytes(_drivers(cache) + cpio.archive(files))
+        shape = Shape(Limits(memory=2 << 30, cpus=1))
+        limits = dataclasses.replace(shape.host_limits(), cpus=None)
+        processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
+        stack.callback(processes.destroy)
+        command = qemu._Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
+        command.add_processor("tcg", shape)
+        command.add("-cpu", "max,la57=off")  # With AMD's virtualisation, which a sandbox does not get.
+        command.add("-append", _ARGUMENTS + qemu._emulated_clock())
+        command.add("-kernel", command.show("kernel", (builds / boot_files.KERNEL).resolve()))
+        command.add("-initrd", command.show("initramfs", work / "initramfs"))
+        connection = shares.serve(shares.CACHED, mounts, work, processes)
+        command.add_helper("root", connection, "vhost-user-fs-device,tag=root")
+        console, theirs = socket.socketpair()
+        with console, theirs:
+            processes.start(command.argv, command.mounts, fds=command.fds, stdio=theirs.fileno())
+            theirs.close()
+            return _read(console, timeout) + processes.last_words()
+
+
+def _read(console, timeout):
+    console.settimeout(timeout)
+    text = ""
+    try:
+        while data := console.recv(65536):
+            print(more := data.decode(errors="replace"), end="", flush=True)
+            text += more
+    except TimeoutError:
+        text += f"\nThe emulated host was silent for {timeout} s."
+    return text
+
+
+def _drivers(cache):
+    """An initramfs of BusyBox and the modules that a host needs."""
+    source = packages.choose()
+    key = hashlib.sha256(repr((source.versions, _MODULES)).encode()).hexdigest()[:16]
+    file = cache / f"emulated-host-{key}.cpio"
+    if not file.exists():
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            parts = source.fetch(Path(folder), print)
+            files = {"bin/busybox": parts.busybox.read_bytes(), **parts.kernel.module_files(_MODULES)}
+            Path(folder, "new").write_bytes(cpio.archive(files | {"modules": " ".join(_MODULES).encode()}))
+            Path(folder, "new").replace(file)
+    return file.read_bytes()
