@@ -10,13 +10,18 @@ from typing import Any
 from . import values
 from .values import MountSetting, Parser
 
-BACKEND_NAMES = ("bubblewrap",)
+BACKEND_NAMES = ("bubblewrap", "docker", "podman", "qemu")
 POLICY_PRESETS = ("off", "audit", "standard", "strict")
 LIMIT_NAMES = ("memory", "cpus", "pids", "disk", "cell_timeout", "max_output")
 
 
 def _setting(default: object, parse: Parser, help: str, *, many: bool = False) -> Any:
     return field(default=default, metadata={"parse": parse, "help": help, "many": many})
+
+
+def _option(default: object, parse: Parser, help: str) -> Any:
+    """A setting that only backends read. It reaches them in `Plan.options`."""
+    return field(default=default, metadata={"parse": parse, "help": help, "backend_option": True})
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,13 @@ class Settings:
         "standard", values.name_or_path(*POLICY_PRESETS), "off, audit, standard, strict, or a TOML file."
     )
     audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
+    runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, such as runsc.")
+    accel: str = _option("kvm", values.choice("kvm", "tcg"), "kvm, or tcg to emulate a microVM, for tests.")
+    vsock: str = _option(
+        "auto", values.choice("auto", "vhost", "unix"), "The host's end of a microVM's vsock."
+    )
+    guest_kernel: str | None = _option(None, values.optional(values.path), "A microVM's Linux kernel.")
+    guest_initramfs: str | None = _option(None, values.optional(values.path), "A microVM's initramfs.")
 
     chosen: tuple[str, ...] = ()
     """The settings that a person gave, or that the administrator's ceiling bounds."""
@@ -72,10 +84,11 @@ class Settings:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Settings:
         """The inverse of `to_json`, for the gateway. It checks nothing."""
-        found = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        found = dict(data)
+        found.update({name: tuple(value) for name, value in data.items() if isinstance(value, list)})
         found["mounts"] = tuple(MountSetting(**mount) for mount in data["mounts"])
         found["env"] = tuple((name, value) for name, value in data["env"])
-        return cls(**{name: found[name] for name in data})
+        return cls(**found)
 
 
 @dataclass(frozen=True)
@@ -83,8 +96,9 @@ class Declaration:
     name: str
     parse: Parser
     help: str
-    many: bool
+    many: bool = False
     """It holds a list, so its flag can be repeated."""
+    backend_option: bool = False
 
 
 DECLARED = {

@@ -1,0 +1,99 @@
+"""Starting and ending a gateway's process, for its owner."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import IO, Any
+
+from ..errors import SandboxStartError
+from .client import ControlClient, GatewayGone, decode_answer
+from .registry import reap_leftovers
+from .requests import GatewayConfig
+
+_CLOSE_SECONDS = 30.0
+_EXIT_SECONDS = 3.0
+
+
+class GatewayProcess:
+    """Holds nothing that belongs to an event loop, since a provisioner can be called from several."""
+
+    client: ControlClient
+    ports: dict[str, int]
+
+    def __init__(self, env: Mapping[str, str], stderr: int | IO[Any] | None) -> None:
+        env = dict(env)
+        if env.get("PYTHONPATH"):
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+        # With -P and the root as its folder, it imports nothing from a notebook's folder.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sandbox_kernels.gateway"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if stderr == subprocess.STDOUT else stderr,
+            cwd=os.path.abspath(os.sep),
+            env=env,
+            start_new_session=True,  # Ctrl-C in the owner's terminal is for the owner.
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._announced = False
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    async def configure(self, config: GatewayConfig) -> None:
+        """Returns when the gateway has bound its sockets. Call `close` if this raises."""
+        future: concurrent.futures.Future[bytes] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+        line = json.dumps(dataclasses.asdict(config)).encode() + b"\n"
+        threading.Thread(target=lambda: future.set_result(self._exchange(line)), daemon=True).start()
+        try:
+            record = decode_answer(await asyncio.wrap_future(future))
+        except GatewayGone:
+            raise SandboxStartError(
+                "The sandbox's gateway ended as it started. Jupyter's log says why."
+            ) from None
+        self.client, self.ports = ControlClient.from_record(record), record["ports"]
+        self._announced = True
+
+    async def close(self) -> None:
+        """End the gateway and its sandbox. Closing twice is fine; if this is cancelled, they still end."""
+        try:
+            if self._announced and self.status is None:
+                with contextlib.suppress(GatewayGone, TimeoutError):
+                    await asyncio.wait_for(self.client.call("close"), _CLOSE_SECONDS)
+        finally:
+            self._release()
+
+    def _exchange(self, line: bytes) -> bytes:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with contextlib.suppress(OSError, ValueError), self._process.stdout as lines:
+            self._process.stdin.write(line)
+            self._process.stdin.flush()
+            for answer in lines:  # Python may print as it starts, from a `sitecustomize` for example.
+                if answer.startswith((b'{"result"', b'{"error"')):
+                    return answer
+        return b""
+
+    def _release(self) -> None:
+        assert self._process.stdin is not None
+        if not self._announced:
+            self._process.terminate()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        if self._process.returncode:
+            reap_leftovers()

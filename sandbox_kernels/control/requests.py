@@ -1,0 +1,67 @@
+"""What a gateway is told: once when it is made, and again for each sandbox that it is to start."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from string import Template
+from typing import Any
+
+from ..errors import SettingsError
+from ..settings import Settings
+
+CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    kernel_id: str
+    owner: int
+    """The process whose end is the gateway's end."""
+    connection: Mapping[str, Any] = field(repr=False)
+    """As in a connection file. A port of 0 is the gateway's to choose."""
+    connection_file: str | None
+    """To remove if the owner is killed."""
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    settings: Settings
+    folder: str
+    """The notebook's folder."""
+    interrupt_mode: str = "signal"
+    spec_env: Mapping[str, str] = field(default_factory=dict)
+    session: str | None = None
+    """JPY_SESSION_NAME: usually the notebook's path."""
+    private: tuple[str, ...] = ()
+    """More host paths that the guest must not reach."""
+    extra_arguments: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> StartRequest:
+        found = dict(data)
+        found.update({name: tuple(value) for name, value in data.items() if isinstance(value, list)})
+        found["settings"] = Settings.from_json(data["settings"])
+        return cls(**found)
+
+
+def expand_spec_env(spec_env: Mapping[str, str], host_env: Mapping[str, str]) -> dict[str, str]:
+    """Fill in `${NAME}` in a kernelspec's `env`, as Jupyter does."""
+    return {name: Template(value).safe_substitute(host_env) for name, value in spec_env.items()}
+
+
+def spec_settings(metadata: object) -> dict[str, Any]:
+    """The settings in a kernelspec's `metadata`. One that is in the wrong place is an error, not ignored."""
+    stanza = metadata.get("kernel_provisioner", {}) if isinstance(metadata, dict) else {}
+    if not isinstance(stanza, dict) or not isinstance(stanza.get("config", {}), dict):
+        raise SettingsError("The kernelspec's `kernel_provisioner` and its `config` must be JSON objects.")
+    for name in stanza.keys() - {"provisioner_name", "config"}:
+        raise SettingsError(
+            f"Unknown key {name!r} in the kernelspec's `kernel_provisioner`. "
+            "It takes `provisioner_name`, and the settings under `config`."
+        )
+    return dict(stanza.get("config", {}))

@@ -1,0 +1,253 @@
+"""One cell's way through the gateway, as a state machine with no I/O.
+
+    queued → screened → audited → prepared → running → settling → replied
+
+A cell is settling once the kernel has sent either its reply or its idle status. The gateway holds both until
+it has both, so that it can still add words of its own, and so that all output is ahead of the reply.
+
+A refused cell is not answered on the spot. The kernel gets a stub that only fails, and so supplies the
+execution count and the busy state; on the way back, the stub's code and error are replaced.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+
+from ..text import format_size
+from . import failures, wire
+from .budget import CellBudget
+from .failures import Failure
+from .wire import Json, Message
+
+Outgoing = list[tuple[str, Message]]
+"""Messages for the clients, each with its channel."""
+
+INTERRUPT_GRACE = 3.0
+"""Seconds that a cell has to react to the interrupt after its timeout."""
+IDLE_GRACE = 2.0
+"""Seconds of silence after the reply, past which the kernel's idle status is taken to be lost."""
+RUN_ALL_GRACE = 0.05
+"""Seconds that a refusal with no stub waits, so that cells sent with it arrive in time to be aborted."""
+
+# A syntax error looks up no name, and opens no debugger.
+_STUBS = {"python": ")", "bash": "false", "r": ")"}
+_LARGEST_ERROR = 1 << 20
+
+
+class Phase(enum.IntEnum):
+    QUEUED = enum.auto()
+    SCREENED = enum.auto()
+    AUDITED = enum.auto()
+    PREPARED = enum.auto()
+    RUNNING = enum.auto()
+    SETTLING = enum.auto()
+    REPLIED = enum.auto()
+
+
+class Overdue(enum.Enum):
+    INTERRUPT = enum.auto()
+    KILL = enum.auto()
+
+
+class Cell:
+    def __init__(self, request: Message, clock: Callable[[], float], max_output: int | None = None) -> None:
+        self.request = request
+        self.code: str = request.content["code"]
+        self.silent = bool(request.content.get("silent"))
+        self.phase = Phase.QUEUED
+        self.number = 0
+        """Its number in the audit log."""
+        self.failure: Failure | None = None
+        """The gateway's own error, which takes the place of whatever the kernel says."""
+        self.notices: list[str] = []
+        """Shown ahead of the cell's next output."""
+        self.count: int | None = None
+        self.reply: Message | None = None
+        self.due: float | None = None
+        """When `tick` has something to do."""
+        self.started = clock()
+        self._clock = clock
+        self._budget = CellBudget(max_output)
+        self._timeout: float | None = None
+        self._refused = False
+        self._interrupted = False
+        self._awaited = {"reply", "idle"}
+        self._shown: set[str] = set()
+        self._where: tuple[str, ...] = ()
+
+    def screened(self, refusal: Failure | None) -> None:
+        self._enter(Phase.SCREENED)
+        self.failure = refusal
+
+    def audited(self, problem: Failure | None) -> None:
+        self._enter(Phase.AUDITED)
+        self.failure = self.failure or problem
+        self._refused = self.failure is not None
+
+    def prepare(self, language: str) -> Message | None:
+        """What the kernel is to get. None if the cell is refused and the language has no stub."""
+        self._enter(Phase.PREPARED)
+        if not self._refused:
+            return self.request
+        if language.lower() not in _STUBS:
+            return None
+        changes = {"code": _STUBS[language.lower()], "user_expressions": {}, "allow_stdin": False}
+        stub = self.request.replace(content={**self.request.content, **changes})
+        del stub.parts[4:]
+        return stub
+
+    def run(self, timeout: float | None, *, forwarded: bool) -> None:
+        self._enter(Phase.RUNNING)
+        self.started = self._clock()
+        self._timeout = timeout
+        if not forwarded:
+            self._received("reply", RUN_ALL_GRACE)
+        elif timeout is not None:
+            self.due = self.started + timeout
+
+    @property
+    def settled(self) -> bool:
+        return not self._awaited
+
+    @property
+    def stops_the_rest(self) -> bool:
+        """Whether an error in this cell aborts the cells that wait behind it."""
+        return not self.silent and bool(self.request.content.get("stop_on_error", True))
+
+    def tick(self) -> Overdue | None:
+        """Call when `due` has come. Says what must be done to the kernel, if anything."""
+        self.due = None
+        if "reply" not in self._awaited or self._timeout is None:
+            self._awaited.clear()
+            return None
+        if self._interrupted:
+            self.failure = failures.ignored_interrupt(self._timeout)
+            return Overdue.KILL
+        self._interrupted = True
+        self.failure = self.failure or failures.timed_out(self._timeout)
+        self.due = self._clock() + INTERRUPT_GRACE
+        return Overdue.INTERRUPT
+
+    def on_reply(self, reply: Message) -> None:
+        if "reply" in self._awaited:
+            if type(count := reply.content.get("execution_count")) is int:
+                self.count = count
+            self.reply = reply
+            self._received("reply", IDLE_GRACE)
+
+    def on_output(self, message: Message) -> list[Message]:
+        """Take a status, an `execute_input` or an output from the kernel, and give what to publish."""
+        if message.type == "status":
+            if message.content.get("execution_state") == "idle":
+                self._received("idle", None)
+                return []
+            return [message] if self._first("busy") else []
+        if message.type == "execute_input":
+            if type(count := message.content.get("execution_count")) is int:
+                self.count = count
+            return self._opening(self.count or 0) if not self.silent else []
+        self._note_activity()
+        if self._refused:
+            return []
+        if message.type == "error" and self.failure is not None:
+            lines = message.content.get("traceback")
+            if isinstance(lines, list) and message.size <= _LARGEST_ERROR:
+                self._where = tuple(map(str, lines[:-1]))  # Where the interrupt found it.
+            return []
+        return self._take_notices() + self._within_budget(message)
+
+    def on_oversized(self, size: int, limit: int) -> list[Message]:
+        """Take an output that was too large even to read."""
+        self._note_activity()
+        if not self._budget.spend(size):
+            return self._cut()
+        text = f"An output of {format_size(size)} was left out: one message may hold {format_size(limit)}"
+        return (
+            [wire.notice(f"{text} (see the `max_output` setting).", self.request)]
+            if self._first("big")
+            else []
+        )
+
+    def finish(self, last_count: int) -> Outgoing:
+        """All that remains to be sent: whatever the kernel left out, the error, the reply and the idle."""
+        self.phase = Phase.REPLIED
+        if self.reply is not None and self.reply.content.get("status") == "aborted":
+            self.failure = None
+        if self.failure is None and self.reply is not None:
+            published = self._take_notices()
+            # Only the gateway may speak under this key.
+            metadata = {name: value for name, value in self.reply.metadata.items() if name != "sandbox"}
+            reply = self.reply if metadata == self.reply.metadata else self.reply.replace(metadata=metadata)
+        elif self.failure is None:
+            published = [wire.status("busy", self.request)]
+            reply = Message.create(
+                "execute_reply", {"status": "aborted"}, self.request, {"status": "aborted"}
+            )
+        else:
+            published, reply = self._fail(self.failure, last_count if self.count is None else self.count)
+        reply.route = self.request.route
+        self.reply = reply
+        idle = wire.status("idle", self.request)
+        return [*(("iopub", message) for message in published), ("shell", reply), ("iopub", idle)]
+
+    def _fail(self, failure: Failure, count: int) -> tuple[list[Message], Message]:
+        error = failure.content()
+        error["traceback"] = [*self._where, *error["traceback"]]
+        published = [wire.status("busy", self.request)] if self._first("busy") else []
+        published += [] if self.silent else self._opening(count)
+        published.append(Message.create("error", error, self.request))
+        content: Json = {"status": "error", "execution_count": count, "user_expressions": {}, "payload": []}
+        metadata = {"status": "error", "sandbox": {"error": failure.name, "state_lost": failure.state_lost}}
+        return published, Message.create(
+            "execute_reply", content | error | failure.data, self.request, metadata
+        )
+
+    def _opening(self, count: int) -> list[Message]:
+        """The echo of the code, as the client sent it, and then any notices."""
+        if not self._first("echo"):
+            return self._take_notices()
+        echo = Message.create("execute_input", {"code": self.code, "execution_count": count}, self.request)
+        return [echo, *self._take_notices()]
+
+    def _take_notices(self) -> list[Message]:
+        notices, self.notices = self.notices, []
+        return [wire.notice(text, self.request) for text in notices]
+
+    def _within_budget(self, message: Message) -> list[Message]:
+        room = 0 if self._budget.dropped else self._budget.left or 0
+        if self._budget.spend(message.size):
+            return [message]
+        if message.type == "error" and message.size <= _LARGEST_ERROR and self._first("late error"):
+            return [message]
+        if message.type == "stream" and room and isinstance(text := message.content.get("text"), str):
+            head = text[:room].encode(errors="replace")[:room].decode(errors="ignore")
+            name = "stderr" if message.content.get("name") == "stderr" else "stdout"
+            return [Message.create("stream", {"name": name, "text": head + "\n"}, self.request), *self._cut()]
+        return self._cut()
+
+    def _cut(self) -> list[Message]:
+        return [wire.notice(self._budget.explain(), self.request)] if self._first("cut") else []
+
+    def _first(self, what: str) -> bool:
+        is_first = what not in self._shown
+        self._shown.add(what)
+        return is_first
+
+    def _received(self, what: str, grace: float | None) -> None:
+        self.phase = Phase.SETTLING
+        self._awaited.discard(what)
+        if grace is not None:
+            self.due = self._clock() + grace
+
+    def _note_activity(self) -> None:
+        """The idle status may be far behind the reply, at the end of much output; but not behind the timeout."""
+        if "reply" not in self._awaited:
+            latest = self.started + self._timeout + INTERRUPT_GRACE if self._timeout else math.inf
+            self.due = min(self._clock() + IDLE_GRACE, latest)
+
+    def _enter(self, phase: Phase) -> None:
+        if phase != self.phase + 1:
+            raise RuntimeError(f"a cell cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase

@@ -1,0 +1,92 @@
+"""The screen and the audit log, applied in that order to all code on its way to the kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from ..audit import AuditError, AuditLog
+from ..policy import Screen, Verdict
+from ..text import one_line
+from . import admission
+from .cell import Cell
+from .failures import KEPT, Failure
+from .wire import Message
+
+
+@dataclasses.dataclass(frozen=True)
+class _Screened:
+    route: str
+    code: str
+    verdict: Verdict
+
+
+class Checkpoint:
+    def __init__(self, screen: Screen, audit: AuditLog) -> None:
+        self._screen = screen
+        self._audit = audit
+        self._numbers: Iterator[int] = itertools.count(1)
+
+    def check_cell(self, cell: Cell) -> None:
+        """Take a queued cell to `Phase.AUDITED`."""
+        expressions = (cell.request.content.get("user_expressions") or {}).values()
+        screened = [self._expression("user_expression", code) for code in expressions]
+        screened.insert(0, _Screened("execute", cell.code, self._screen.check(cell.code)))
+        cell.screened(_refusal(screened))
+        if cell.failure is None and not cell.silent:
+            cell.notices += filter(None, (each.verdict.warning(each.code).rstrip() for each in screened))
+        cell.number = next(self._numbers)
+        cell.audited(self._record(cell.number, screened))
+
+    def check_debugger(self, request: Message) -> str | None:
+        """Why a `debug_request` is refused, if it is."""
+        pieces = admission.debugger_code(request.content)
+        if pieces is None and self._screen.enforcing:
+            command = one_line(str(request.content.get("command")))
+            return f"PolicyViolation: The `policy` cannot screen the debugger's command `{command}`. {KEPT}"
+        screened = [self._expression("debugger", code) for code in pieces or ()]
+        problem = self._record(next(self._numbers), screened) if screened else None
+        failure = _refusal(screened) or problem
+        return f"{failure.name}: {failure.summary}" if failure else None
+
+    def record_outcome(self, cell: Cell, seconds: float, peak_memory: float | None) -> None:
+        content = cell.reply.content if cell.reply else {}
+        try:
+            self._audit.write(
+                "outcome",
+                cell=cell.number,
+                status=one_line(str(content.get("status")), 20),
+                error=one_line(str(content["ename"]), 80) if "ename" in content else None,
+                seconds=round(seconds, 4),
+                peak_memory=peak_memory,
+            )
+        except AuditError:
+            return  # The cell has run. The next one does not, unless the log can be written again.
+
+    def _expression(self, route: str, code: str) -> _Screened:
+        return _Screened(route, code, self._screen.check_expression(code))
+
+    def _record(self, number: int, screened: list[_Screened]) -> Failure | None:
+        allowed = all(each.verdict for each in screened)
+        try:
+            for each in screened:
+                findings = each.verdict.as_data()
+                self._audit.write(
+                    "cell", cell=number, route=each.route, code=each.code, allowed=allowed, findings=findings
+                )
+        except AuditError as error:
+            return Failure(
+                "SandboxError", f"This code did not run, since it could not be recorded. {error} {KEPT}"
+            )
+        return None
+
+
+def _refusal(screened: list[_Screened]) -> Failure | None:
+    for each in screened:
+        if not each.verdict:
+            details = tuple(each.verdict.explain(each.code))
+            return Failure(
+                "PolicyViolation", each.verdict.summary(), details, data={"findings": each.verdict.as_data()}
+            )
+    return None

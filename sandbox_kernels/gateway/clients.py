@@ -1,0 +1,139 @@
+"""The five ZMQ sockets that clients see. They outlive every sandbox, so ports and key survive a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import random
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import zmq
+
+from ..control.requests import CHANNELS
+from ..errors import SandboxStartError
+from .loop import Loop
+from .wire import Malformed, Message, Signer
+
+MAX_REQUEST = 512 << 20
+"""Bytes in one frame from a client. ZMQ disconnects a client that sends more."""
+
+_QUEUE = 1_000_000  # Messages waiting for one client. Past it ZMQ drops silently, so budgets must bite first.
+_BATCH = 1000
+_LINGER_MS = 500
+
+log = logging.getLogger(__name__)
+
+
+class Clients:
+    def __init__(self, connection: Mapping[str, Any]) -> None:
+        """Bind all five, or raise `SandboxError`."""
+        self.ports: dict[str, int] = {name: connection.get(f"{name}_port") or 0 for name in CHANNELS}
+        self.beating = True
+        """Whether the heartbeat is answered."""
+        self._connection = connection
+        self._signer = Signer(connection)
+        self._context = zmq.Context()
+        self._sockets = {name: self._make_socket(name) for name in CHANNELS}
+        self._deliver: Callable[[str, Message], None] = lambda channel, message: None
+        self._complained: set[str] = set()
+        self.files: list[str] = []
+        """The sockets' paths, under the ipc transport."""
+        try:
+            for name in CHANNELS:
+                self._bind(name)
+        except SandboxStartError:
+            self.close()
+            raise
+
+    def serve(self, loop: Loop, deliver: Callable[[str, Message], None]) -> None:
+        """Hand every verified message to `deliver`, with its channel."""
+        self._deliver = deliver
+        for name in ("shell", "control", "stdin"):
+            loop.watch(self._sockets[name], partial(self.read, name))
+        loop.watch(self._sockets["iopub"], self._welcome)
+        loop.watch(self._sockets["hb"], self._echo)
+
+    def read(self, channel: str) -> None:
+        """Deliver what is waiting on a channel."""
+        for _ in range(_BATCH):
+            frames = self._receive(channel)
+            if frames is None:
+                return
+            try:
+                message = self._signer.open(frames)
+            except Malformed as problem:
+                if str(problem) not in self._complained:
+                    self._complained.add(str(problem))
+                    log.warning("Ignored %s from a client.", problem)
+            else:
+                self._deliver(channel, message)
+
+    def send(self, channel: str, message: Message) -> None:
+        route = [f"kernel.{message.type}".encode()] if channel == "iopub" else message.route
+        self._sockets[channel].send_multipart(self._signer.seal(message, route))
+
+    def restore_files(self) -> None:
+        """A kernel manager unlinks ipc sockets at every restart."""
+        for name, file in zip(CHANNELS, self.files.copy(), strict=False):
+            if not os.path.exists(file):
+                with contextlib.suppress(zmq.ZMQError):
+                    self._sockets[name].unbind(f"ipc://{file}")
+                self._bind(name)
+
+    def close(self) -> None:
+        self._context.destroy(linger=_LINGER_MS)
+        for file in self.files:
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+
+    def _make_socket(self, name: str) -> zmq.Socket[bytes]:
+        socket = self._context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER)
+        if name == "iopub":
+            socket.xpub_verbose = 1  # So that every subscriber is welcomed, not only the first.
+        else:
+            socket.router_handover = 1
+        if name != "hb":
+            socket.sndhwm = _QUEUE
+        socket.maxmsgsize = 1 << 16 if name in ("iopub", "hb") else MAX_REQUEST
+        if self._connection.get("curve_secretkey"):
+            socket.curve_secretkey = self._connection["curve_secretkey"].encode()
+            socket.curve_publickey = self._connection["curve_publickey"].encode()
+            socket.curve_server = True
+        return socket
+
+    def _bind(self, name: str) -> None:
+        socket, ip, port = self._sockets[name], self._connection["ip"], self.ports[name]
+        is_ipc = self._connection["transport"] == "ipc"
+        while is_ipc and not self.ports[name] and (not port or os.path.lexists(f"{ip}-{port}")):
+            port = random.randrange(1, 1 << 16)
+        address = f"ipc://{ip}-{port}" if is_ipc else f"tcp://{ip}:{port or '*'}"
+        try:
+            socket.bind(address)
+        except zmq.ZMQError as error:
+            raise SandboxStartError(
+                f"Cannot listen for clients on {address}: {error}. Check the kernel manager's `ip` and ports."
+            ) from None
+        self.ports[name] = port or int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        if is_ipc and f"{ip}-{port}" not in self.files:
+            self.files.append(f"{ip}-{port}")
+
+    def _receive(self, channel: str) -> list[bytes] | None:
+        try:
+            return self._sockets[channel].recv_multipart(zmq.DONTWAIT)
+        except zmq.Again:
+            return None
+
+    def _welcome(self) -> None:
+        frames = self._receive("iopub")
+        if frames and frames[0].startswith(b"\1"):
+            topic = frames[0][1:]
+            welcome = Message.create("iopub_welcome", {"subscription": topic.decode(errors="replace")})
+            self._sockets["iopub"].send_multipart(self._signer.seal(welcome, [topic]))
+
+    def _echo(self) -> None:
+        frames = self._receive("hb")
+        if frames and self.beating:
+            self._sockets["hb"].send_multipart(frames)

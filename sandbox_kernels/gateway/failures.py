@@ -1,0 +1,93 @@
+"""The errors that the gateway ends a cell with, in words: what happened, which setting, what survived."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..backends.base import Ending
+from ..settings import Settings, format_limit
+from ..text import format_size
+from .wire import Json
+
+KEPT = "Your variables are intact."
+LOST = "The kernel is gone and its variables were lost."
+
+# A guest's numbers are Linux's, whatever the host is.
+_SIGNALS = {
+    1: "SIGHUP",
+    2: "SIGINT",
+    4: "SIGILL, an illegal instruction",
+    6: "SIGABRT, an abort",
+    7: "SIGBUS, a bus error",
+    8: "SIGFPE, an arithmetic fault",
+    9: "SIGKILL",
+    11: "SIGSEGV, a segmentation fault",
+    15: "SIGTERM",
+    31: "SIGSYS, a forbidden system call",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    name: str
+    summary: str
+    details: tuple[str, ...] = ()
+    """Lines that go above the summary."""
+    state_lost: bool = False
+    data: Json = field(default_factory=dict)
+    """More fields for the reply."""
+
+    def content(self) -> Json:
+        traceback = [*self.details, f"\x1b[31m{self.name}\x1b[39m: {self.summary}"]
+        return {"ename": self.name, "evalue": self.summary, "traceback": traceback}
+
+
+def died(what: str, last_words: str = "") -> Failure:
+    details = ("The sandbox's last output:", *last_words.splitlines(), "") if last_words else ()
+    return Failure("SandboxDied", f"{what} {LOST}", details, state_lost=True)
+
+
+def how_it_ended(status: int | None, ending: Ending) -> str:
+    """`status` is the kernel's exit status, if the agent lived to report it."""
+    if status is None:
+        cause = f" with status {ending.status}" if ending.status else ""
+        return f"The sandbox ended unexpectedly{cause}."
+    if status < 0:
+        return f"The kernel was ended by {_SIGNALS.get(-status, f'signal {-status}')}."
+    return f"The kernel exited with status {status}."
+
+
+def out_of_memory(settings: Settings, scratch: float) -> Failure:
+    if settings.memory is None:
+        summary = "The machine ran out of memory; the `memory` setting is unlimited."
+    else:
+        limit = format_limit("memory", settings.memory)
+        summary = f"The sandbox went over its memory limit of {limit} (the `memory` setting)."
+        if scratch > settings.memory / 10:
+            summary += f" Scratch files, which `disk` bounds, count too: they held {format_size(scratch)}."
+    return Failure("MemoryLimitExceeded", f"{summary} {LOST}", state_lost=True)
+
+
+def timed_out(seconds: float) -> Failure:
+    return Failure("CellTimeout", f"{_too_long(seconds)}, so it was interrupted. {KEPT}")
+
+
+def ignored_interrupt(seconds: float) -> Failure:
+    summary = f"{_too_long(seconds)} and ignored the interrupt, so the sandbox was killed. {LOST}"
+    return Failure("CellTimeout", summary, state_lost=True)
+
+
+def _too_long(seconds: float) -> str:
+    return f"The cell ran for more than {seconds:g} s (the `cell_timeout` setting)"
+
+
+def not_running(cause: Failure) -> Failure:
+    summary = f"This cell did not run, because the kernel had ended. Restart it. The cause: {cause.summary}"
+    return Failure("SandboxDied", summary, state_lost=True)
+
+
+def oversized_reply(limit: int) -> Failure:
+    summary = (
+        f"The kernel's reply was larger than {format_size(limit)} (see the `max_output` setting). {KEPT}"
+    )
+    return Failure("SandboxError", summary)

@@ -1,0 +1,94 @@
+"""The gateway's end of the bridge, on the event loop."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
+from ..bridge.packets import SMALL_PART, Packet
+from ..bridge.session import WINDOW, BridgeError
+from ..errors import SandboxError
+from ..guest import bundle
+from .loop import Loop
+from .wire import Json, Malformed, dumps
+
+
+class GuestLink:
+    """Sends the agent its code, `config` and the `seed`, and then carries packets until it is closed.
+
+    `closed` is called once, when the guest closes the link, or with the reason when the link cannot go on.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        connection: socket.socket,
+        config: Mapping[str, object],
+        seed: Iterator[tuple[Json, bytes]] | None,
+        message_limit: int,
+        received: Callable[[str, Packet], None],
+        closed: Callable[[str | None], None],
+    ) -> None:
+        token = os.urandom(16)
+        self.is_open = True
+        self._loop = loop
+        self._socket = connection
+        self._seed = seed
+        self._received = received
+        self._closed = closed
+        connection.setblocking(False)
+        small = dict.fromkeys((AGENT, LOG, SEED, "stdin"), 2 * SMALL_PART)
+        self._link = Link(
+            connection.recv,
+            connection.send,
+            host=True,
+            token=token,
+            limits=dict.fromkeys(CHANNELS, message_limit) | small,
+            first=bundle.payload({**config, "token": token.hex(), "seeded": seed is not None}),
+        )
+        loop.watch(connection.fileno(), self._on_ready, write=True)
+
+    @property
+    def preamble(self) -> bytes:
+        return self._link.preamble
+
+    def send(self, channel: str, parts: Sequence[bytes]) -> None:
+        if self.is_open:
+            self._link.send(channel, parts)
+            self._flush()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._loop.unwatch(self._socket.fileno())
+            self._socket.close()
+
+    def _on_ready(self) -> None:
+        problem = None
+        try:
+            for channel, packet in self._link.receive():
+                if self.is_open:
+                    self._received(channel, packet)
+            self._send_seed()
+        except (BridgeError, Malformed) as error:
+            problem = f"The sandbox broke the protocol and was killed: it sent {error}."
+        except SandboxError as error:
+            problem = str(error)
+        if self.is_open and (problem or self._link.closed):
+            self.close()
+            self._closed(problem)
+        elif self.is_open:
+            self._flush()
+
+    def _send_seed(self) -> None:
+        while self._seed is not None and self._link.backlog(SEED) < WINDOW:
+            record, data = next(self._seed, ({"op": "end"}, b""))
+            self._link.send(SEED, [dumps(record), data])
+            if record["op"] == "end":
+                self._seed = None
+
+    def _flush(self) -> None:
+        more = self._link.flush() or (self._seed is not None and self._link.backlog(SEED) < WINDOW)
+        self._loop.watch(self._socket.fileno(), self._on_ready, write=more)

@@ -1,0 +1,135 @@
+"""One life of a kernel: its policy and audit log, its sandbox, and the relay once that is ready."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import locations
+from ..audit import AuditError, AuditLog
+from ..bridge.packets import Packet
+from ..control.requests import StartRequest
+from ..errors import SandboxError
+from ..policy import Screen, SecurityPolicy
+from . import failures, meter
+from .checkpoint import Checkpoint
+from .clients import Clients
+from .failures import Failure
+from .loop import Loop
+from .relay import Relay
+from .sandbox import Sandbox
+from .wire import Json
+
+_USAGE = ("memory", "peak_memory", "cpu_seconds", "pids", "scratch")
+
+
+class Kernel:
+    def __init__(
+        self,
+        loop: Loop,
+        clients: Clients,
+        request: StartRequest,
+        home: Path,
+        kernel_id: str,
+        notices: list[str],
+        changed: Callable[[], None],
+    ) -> None:
+        """Raises `SandboxError` before any guest exists. `changed` is called when it is ready, and at its end."""
+        settings = request.settings
+        self.relay: Relay | None = None
+        self.expected_end = False
+        """A client or the owner has asked for the end."""
+        self.failure: Failure | None = None
+        """Why it ended, once it has."""
+        self.start_error: SandboxError | None = None
+        self.unexplained = False
+        """It died, and no cell was running to say so."""
+        self._loop = loop
+        self._clients = clients
+        self._notices = notices
+        self._changed = changed
+        self._started = time.time()
+        self._policies = [
+            SecurityPolicy.load(name) for name in (settings.policy, settings.minimum_policy) if name
+        ]
+        self._audit = AuditLog(Path(settings.audit_log or locations.default_audit_log()), kernel_id)
+        self.sandbox = Sandbox(
+            loop, request, home, ready=self._ready, received=self._received, ended=self._ended
+        )
+
+    @property
+    def state(self) -> str:
+        if self.failure is not None:
+            return "dead"
+        if self.expected_end or self.sandbox.ending:
+            return "stopping"
+        if self.relay is None:
+            return "starting"
+        return "busy" if self.relay.busy else "idle"
+
+    def describe(self) -> Json:
+        sandbox, settings = self.sandbox, self.sandbox.request.settings
+        reading = sandbox.reading()
+        exit_status = -9 if sandbox.exit_status is None else sandbox.exit_status
+        return {
+            "state": self.state,
+            "exit_status": exit_status if self.failure else None,
+            "backend": sandbox.prepared.plan.backend if sandbox.is_ready else settings.backend,
+            "isolation": sandbox.instance.isolation if sandbox.is_ready else None,
+            "image": sandbox.prepared.plan.image if sandbox.is_ready else settings.image,
+            "workspace": settings.workspace or sandbox.request.folder,
+            "session": sandbox.request.session,
+            "policy": settings.policy,
+            "started": self._started,
+            "limits": {name: dataclasses.asdict(limit) for name, limit in sandbox.limits.items()},
+            "usage": {name: reading.get(name) for name in _USAGE},
+        }
+
+    def _ready(self) -> None:
+        sandbox, prepared, settings = self.sandbox, self.sandbox.prepared, self.sandbox.request.settings
+        try:
+            weak_limits = meter.review_limits(prepared.plan.limits, sandbox.limits, prepared.plan.backend)
+            self._record_start()
+        except SandboxError as error:
+            self.start_error = error
+            sandbox.kill(failures.died(str(error)))
+            return
+        screen = Screen(
+            self._policies, language=sandbox.language, workspace=prepared.plan.cwd, granted=prepared.granted
+        )
+        notices = [*self._notices, *settings.notices, *prepared.notices, *weak_limits]
+        self.relay = Relay(self._loop, self._clients, sandbox, Checkpoint(screen, self._audit), notices)
+        self._changed()
+
+    def _record_start(self) -> None:
+        facts, settings = self.describe(), self.sandbox.request.settings
+        limits = {name: {"value": limit.value, "by": limit.by} for name, limit in self.sandbox.limits.items()}
+        for name in ("cell_timeout", "max_output"):
+            if getattr(settings, name) is not None:
+                limits[name] = {"value": getattr(settings, name), "by": "gateway"}
+        named = {name: facts[name] for name in ("backend", "isolation", "image", "policy", "workspace")}
+        self._audit.write("start", sandbox=self.sandbox.id, limits=limits, **named)
+
+    def _received(self, channel: str, packet: Packet) -> None:
+        if self.relay is not None:
+            self.relay.from_kernel(channel, packet)
+
+    def _ended(self) -> None:
+        sandbox = self.sandbox
+        if self.relay is None:
+            self.start_error = self.start_error or sandbox.start_error()
+            self.failure = failures.died(str(self.start_error))
+        else:
+            failure = sandbox.failure(self.relay.meter.rose("oom_kills", sandbox.reading()))
+            if self.expected_end and sandbox.cause is None and failure.name == "SandboxDied":
+                failure = failures.died("The kernel was shut down or restarted.")
+            told = self.relay.end(failure)
+            self.unexplained = not (told or self.expected_end or sandbox.exit_status == 0)
+            self.failure, self.relay = told or failure, None
+            with contextlib.suppress(AuditError):
+                self._audit.write("end", sandbox=sandbox.id, reason=self.failure.summary)
+        self._audit.close()
+        self._changed()

@@ -1,0 +1,87 @@
+"""A sandbox's usage, and words for the limits that it has met without dying."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from ..backends.base import Enforced, Usage
+from ..errors import SandboxStartError
+from ..plan import Limits
+from ..settings import format_limit
+from .wire import Json
+
+Reading = dict[str, float]
+
+_NEARLY_FULL = 64 << 10
+_VITALS = (
+    *(field.name for field in dataclasses.fields(Usage)),
+    *("scratch", "scratch_free", "memory_limit", "cpus_limit", "pids_limit", "disk_limit"),
+)
+_NO_SPACE = ("No space left on device",)
+_NO_PROCESS = ("can't start new thread", "BlockingIOError: [Errno 11]")
+
+
+def clean_vitals(reported: object) -> Reading:
+    """Keep known names with sane numbers. They only ever choose words, never what is enforced."""
+    given = reported if isinstance(reported, dict) else {}
+    return {
+        name: given[name]
+        for name in _VITALS
+        if type(given.get(name)) in (int, float) and 0 <= given[name] < 1 << 63
+    }
+
+
+def combine(vitals: Reading, usage: Usage) -> Reading:
+    """The host's figures, and the guest's where the host has none."""
+    return vitals | {name: value for name, value in vars(usage).items() if value is not None}
+
+
+def review_limits(wanted: Limits, in_force: Mapping[str, Enforced], backend: str) -> list[str]:
+    """Notices about limits that are weak or missing. Raises if one that a person set is missing."""
+    notices = list(dict.fromkeys(each.caveat for each in in_force.values() if each.caveat))
+    for name in ("memory", "cpus", "pids", "disk"):
+        value = getattr(wanted, name)
+        if value is not None and name not in in_force:
+            problem = f"Nothing here can enforce `{name}` = {format_limit(name, value)} under {backend}."
+            if name in wanted.required:
+                raise SandboxStartError(
+                    f"{problem} Run `sandbox-kernels doctor` for the fix, or set `{name}` to `unlimited`."
+                )
+            notices.append(f"{problem} `sandbox-kernels doctor` has the fix.")
+    return notices
+
+
+class Meter:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._last: Reading = {}
+
+    def rose(self, counter: str, now: Reading) -> bool:
+        """Whether a counter has gone up since the last cell ended."""
+        return now.get(counter, 0) > self._last.get(counter, 0)
+
+    def after_cell(self, now: Reading, reply: Json) -> list[str]:
+        """Notices for a cell that has just ended with `reply`."""
+        error = (
+            f"{reply.get('ename')}: {reply.get('evalue')}"[:2000] if reply.get("status") == "error" else ""
+        )
+        filled = (
+            now.get("scratch_free", _NEARLY_FULL)
+            < _NEARLY_FULL
+            <= self._last.get("scratch_free", _NEARLY_FULL)
+        )
+        notices = []
+        if self._limits.disk and (filled or any(text in error for text in _NO_SPACE)):
+            notices.append(f"Scratch space (/tmp and the home folder) holds {self._limit('disk')}.")
+            notices[-1] += " It is full." if filled else " A write found no space."
+        refused = self.rose("forks_refused", now) or any(text in error for text in _NO_PROCESS)
+        if self._limits.pids and refused:
+            notices.append(f"The sandbox refused a new process or thread: it may have {self._limit('pids')}.")
+        if self._limits.memory and self.rose("oom_kills", now):
+            notices.append(f"A process was killed because the sandbox may use {self._limit('memory')}.")
+        self._last = now
+        return [f"{text} Your variables are intact." for text in notices]
+
+    def _limit(self, name: str) -> str:
+        return f"{format_limit(name, getattr(self._limits, name))} (the `{name}` setting)"

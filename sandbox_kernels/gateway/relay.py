@@ -1,0 +1,228 @@
+"""The traffic of one running kernel: requests in, and the answers back to whoever asked.
+
+Nothing that the kernel sends is trusted. A reply passes only if a client is waiting for it, and goes to that
+client; everything else is of a known type and paid for from a budget.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ..bridge.packets import Packet
+from ..settings import Settings
+from ..text import format_size
+from . import admission, failures, wire
+from .admission import COMMS, OUTPUTS, PUBLISHED
+from .budget import RateBudget, message_limit
+from .cell import Cell, Overdue
+from .checkpoint import Checkpoint
+from .clients import Clients
+from .failures import Failure
+from .loop import Loop
+from .meter import Meter
+from .sandbox import Sandbox
+from .scheduler import Scheduler
+from .wire import Key, Message
+
+_MAX_UNANSWERED = 10_000
+
+
+class Relay:
+    def __init__(
+        self,
+        loop: Loop,
+        clients: Clients,
+        sandbox: Sandbox,
+        checkpoint: Checkpoint,
+        notices: list[str],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.meter = Meter(sandbox.prepared.plan.limits)
+        self._loop = loop
+        self._clients = clients
+        self._sandbox = sandbox
+        self._checkpoint = checkpoint
+        self._notices = notices
+        self._clock = clock
+        self._settings: Settings = sandbox.request.settings
+        self._scheduler = Scheduler()
+        self._rate = RateBudget(self._settings.max_output, clock)
+        self._unanswered: dict[tuple[str, Key], deque[Message]] = {}
+        self._statuses_owed = 0
+        self._last_count = 0
+        self._last_route: list[bytes] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running)
+
+    def from_client(self, channel: str, request: Message) -> None:
+        """Take a message that `admission.admit` has passed."""
+        if request.type == "execute_request":
+            self._scheduler.add(Cell(request, self._clock, self._settings.max_output))
+        elif request.type == "debug_request" and (reason := self._checkpoint.check_debugger(request)):
+            self._clients.send(channel, admission.debugger_refusal(request, reason))
+        elif channel == "shell" and request.type not in COMMS:
+            self._scheduler.add(request)
+        else:
+            self._forward(channel, request)
+        self._advance()
+
+    def from_kernel(self, channel: str, packet: Packet) -> None:
+        """Raises `Malformed`."""
+        message = Message(packet.parts if packet.whole else [*packet.parts, b"{}", b"{}"])
+        if not message.is_version_5:
+            return
+        cell = self._scheduler.running.get(message.parent_key)
+        if channel == "iopub":
+            self._on_published(message, packet, cell)
+        elif channel == "stdin":
+            self._on_input_request(message, packet, cell)
+        elif cell is not None and (channel, message.type) == ("shell", "execute_reply"):
+            if not packet.whole:
+                cell.failure = cell.failure or failures.oversized_reply(self._message_limit)
+            cell.on_reply(message)
+        else:
+            self._on_reply(channel, message, packet)
+        if cell is not None and cell.settled:
+            self._settle(cell)
+        elif cell is not None:
+            self._set_timer()
+
+    def end(self, failure: Failure) -> Failure | None:
+        """The kernel is gone: fail the running cells, and abort the rest. Gives what a cell was told, if any."""
+        self._loop.schedule(self._tick, None)
+        self._clients.read("shell")
+        running = list(self._scheduler.running.values())
+        for cell in running:
+            # A cell may end its kernel after it has replied, as `exit()` does.
+            if cell.reply is None and not (cell.failure and cell.failure.state_lost):
+                cell.failure = failure
+            self._finish(cell)
+        self._abort(None)
+        return next((cell.failure for cell in running if cell.failure and cell.failure.state_lost), None)
+
+    @property
+    def _message_limit(self) -> int:
+        return message_limit(self._settings.max_output)
+
+    def _advance(self) -> None:
+        if self._sandbox.ending:
+            return
+        for item in self._scheduler.take_ready():
+            if isinstance(item, Cell):
+                self._run(item)
+            else:
+                self._forward("shell", item)
+        self._set_timer()
+
+    def _run(self, cell: Cell) -> None:
+        if not cell.silent and cell.code.strip():
+            cell.notices, self._notices = self._notices, []
+        self._checkpoint.check_cell(cell)
+        message = cell.prepare(self._sandbox.language)
+        cell.run(self._settings.cell_timeout, forwarded=message is not None)
+        self._last_route = cell.request.route
+        if message is not None:
+            self._sandbox.send("shell", message)
+
+    def _forward(self, channel: str, request: Message) -> None:
+        if request.type.endswith("_request"):
+            if len(self._unanswered) >= _MAX_UNANSWERED:
+                del self._unanswered[next(iter(self._unanswered))]
+            self._unanswered.setdefault((channel, request.key), deque()).append(request)
+        self._statuses_owed += 2
+        self._sandbox.send(channel, request)
+
+    def _on_reply(self, channel: str, reply: Message, packet: Packet) -> None:
+        waiting = self._unanswered.get((channel, reply.parent_key))
+        if not waiting or reply.type != admission.reply_type(waiting[0].type):
+            return
+        request = waiting.popleft()
+        if not waiting:
+            del self._unanswered[channel, request.key]
+        if not packet.whole:
+            failure = failures.oversized_reply(self._message_limit)
+            reply = admission.refusal(request, failure.name, failure.summary) or reply
+        elif reply.type == "create_subshell_reply":
+            self._scheduler.add_subshell(str(reply.content.get("subshell_id"))[:256])
+        reply.route = request.route
+        self._clients.send(channel, reply)
+
+    def _on_input_request(self, message: Message, packet: Packet, cell: Cell | None) -> None:
+        if message.type == "input_request" and packet.whole and self._rate.spend(packet.size):
+            message.route = cell.request.route if cell else self._last_route
+            if message.route:
+                self._clients.send("stdin", message)
+
+    def _on_published(self, message: Message, packet: Packet, cell: Cell | None) -> None:
+        if message.type not in PUBLISHED:
+            return
+        if cell is not None and (message.type in OUTPUTS or message.type in ("status", "execute_input")):
+            whole = packet.whole
+            published = (
+                cell.on_output(message) if whole else cell.on_oversized(packet.size, self._message_limit)
+            )
+        elif message.type == "status" and self._statuses_owed and packet.size < 4096:
+            self._statuses_owed -= 1
+            published = [message]
+        elif self._rate.spend(packet.size if packet.whole else 0):
+            size = format_size(packet.size)
+            text = f"A message of {size} was left out (see the `max_output` setting)."
+            published = [message] if packet.whole else [_notice_beside(message, text)]
+        else:
+            reason = self._rate.explain_once()
+            published = [_notice_beside(message, reason)] if reason else []
+        for each in published:
+            self._clients.send("iopub", each)
+
+    def _set_timer(self) -> None:
+        times = [cell.due for cell in self._scheduler.running.values() if cell.due is not None]
+        self._loop.schedule(self._tick, min(times) - self._clock() if times else None)
+
+    def _tick(self) -> None:
+        for cell in list(self._scheduler.running.values()):
+            if cell.due is None or cell.due > self._clock():
+                continue
+            overdue = cell.tick()
+            if overdue is Overdue.KILL:
+                self._sandbox.kill(failures.died("A cell in another subshell ran past `cell_timeout`."))
+            elif overdue is Overdue.INTERRUPT and not self._scheduler.lane(cell.request):
+                self._sandbox.interrupt()  # It would reach the main shell, whichever subshell is meant.
+            elif cell.settled:
+                self._settle(cell)
+        self._set_timer()
+
+    def _settle(self, cell: Cell) -> None:
+        content = cell.reply.content if cell.reply else {}
+        cell.notices += self.meter.after_cell(self._sandbox.reading(), content)
+        stops = cell.stops_the_rest and (cell.failure is not None or content.get("status") == "error")
+        if stops:
+            self._clients.read("shell")  # All that was sent before the client saw the error is behind it.
+        self._finish(cell)
+        if stops:
+            self._abort(self._scheduler.lane(cell.request))
+        self._advance()
+
+    def _finish(self, cell: Cell) -> None:
+        outgoing = cell.finish(self._last_count)
+        self._scheduler.finish(cell)
+        self._last_count = self._last_count if cell.count is None else cell.count
+        peak = self._sandbox.reading().get("peak_memory")
+        self._checkpoint.record_outcome(cell, self._clock() - cell.started, peak)
+        for channel, message in outgoing:
+            self._clients.send(channel, message)
+
+    def _abort(self, lane: str | None) -> None:
+        for cell in self._scheduler.take_waiting_cells(lane):
+            for channel, message in cell.finish(self._last_count):
+                self._clients.send(channel, message)
+
+
+def _notice_beside(message: Message, text: str) -> Message:
+    """A notice that is shown where `message` would have been."""
+    notice = wire.notice(text, message)
+    notice.parts[1] = message.parts[1]
+    return notice

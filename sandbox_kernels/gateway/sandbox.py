@@ -1,0 +1,222 @@
+"""One sandbox as the gateway's loop sees it: from the start, through a ready kernel, to a known end."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from ..backends.base import Ending, Enforced, Instance, Usage
+from ..bridge.link import AGENT, JUPYTER_CHANNELS, LOG
+from ..bridge.packets import Packet
+from ..control.requests import StartRequest
+from ..errors import SandboxError, SandboxStartError
+from ..plan import HOME, SCRATCH
+from ..text import Tail
+from ..workspace import Prepared
+from . import failures, meter, wire
+from .budget import message_limit
+from .failures import Failure
+from .guest_link import GuestLink
+from .loop import Loop
+from .supervisor import Supervisor
+from .wire import Malformed, Message
+
+_PROBE_INTERVAL = 0.05
+_NO_TIMEOUT = 1e6  # Backends hand the deadline to calls that take no infinity.
+_EXIT_GRACE = 2.0
+"""Seconds between the end of the link and the end of the sandbox, in either order, before it is forced."""
+
+
+class Sandbox:
+    """Calls `ready` at most once, then `received` for each message, and `ended` once, when nothing is left."""
+
+    prepared: Prepared
+    instance: Instance
+
+    def __init__(
+        self,
+        loop: Loop,
+        request: StartRequest,
+        home: Path,
+        *,
+        ready: Callable[[], None],
+        received: Callable[[str, Packet], None],
+        ended: Callable[[], None],
+    ) -> None:
+        self.request = request
+        self.is_ready = False
+        self.ending = False
+        """The end has begun, so nothing more should be sent."""
+        self.language = "python"
+        self.limits: Mapping[str, Enforced] = {}
+        self.exit_status: int | None = None
+        """The kernel's, as the agent reported it."""
+        self.cause: Failure | None = None
+        """Why the host ended it, if it did."""
+        self._loop = loop
+        self._on_ready, self._on_received, self._on_ended = ready, received, ended
+        self._link: GuestLink | None = None
+        self._log = Tail()
+        self._vitals: meter.Reading = {}
+        self._unproven = {"agent", "shell", "iopub"}
+        self._end: Ending | None = None
+        self._problem: SandboxError | None = None
+        timeout = request.settings.start_timeout
+        self._supervisor = Supervisor(
+            request,
+            home,
+            time.monotonic() + (timeout or _NO_TIMEOUT),
+            lambda *connection: loop.post(partial(self._connected, *connection)),
+            lambda *outcome: loop.post(partial(self._gone, *outcome)),
+        )
+        self.id = self._supervisor.id
+        loop.schedule(self._too_slow, timeout)
+
+    def send(self, channel: str, message: Message) -> None:
+        if self._link is not None:
+            self._link.send(channel, message.parts)
+
+    def order(self, op: str, **details: object) -> None:
+        if self._link is not None:
+            self._link.send(AGENT, [wire.dumps({"op": op, **details})])
+
+    def interrupt(self) -> None:
+        if self.request.interrupt_mode == "message":
+            self.send("control", Message.create("interrupt_request", {}))
+        else:
+            self.order("signal", name="SIGINT")
+
+    def kill(self, cause: Failure) -> None:
+        """End it without the guest's help. The first cause stands."""
+        if not self.ending:
+            self.cause = cause
+        self.ending = True
+        if self._link is not None:
+            self._link.close()
+        self._supervisor.destroy()
+        if self._end is not None:
+            self._loop.schedule(self._conclude, 0)
+
+    def reading(self) -> meter.Reading:
+        if self._end is not None:
+            return meter.combine(self._vitals, self._end.usage)
+        return meter.combine(self._vitals, self.instance.usage() if self._link else Usage())
+
+    def failure(self, oom_kills_rose: bool) -> Failure:
+        """After the end: why it ended."""
+        end = self._end or Ending()
+        if self.cause is not None:
+            return self.cause
+        # A wrapper around the kernel reports its SIGKILL as 137.
+        if end.out_of_memory or (oom_kills_rose and self.exit_status in (None, -9, 137)):
+            return failures.out_of_memory(self.request.settings, self._vitals.get("scratch", 0))
+        return failures.died(failures.how_it_ended(self.exit_status, end), self._last_words())
+
+    def start_error(self) -> SandboxError:
+        """After an end that came before `ready`: why the start failed."""
+        failure = self.failure(self.reading().get("oom_kills", 0) > 0)
+        if self._problem is not None and self.cause is None:
+            return self._problem
+        summary = failure.summary.removesuffix(failures.LOST).strip()
+        return SandboxStartError(
+            f"The sandboxed kernel could not start. {summary}\n{self._last_words()}".strip()
+        )
+
+    def _last_words(self) -> str:
+        preamble = Tail()
+        preamble.add(self._link.preamble if self._link else b"")
+        return "\n".join(filter(None, (str(preamble), str(self._log), self._end.detail if self._end else "")))
+
+    def _connected(self, prepared: Prepared, instance: Instance, connection: socket.socket) -> None:
+        self.prepared, self.instance = prepared, instance
+        if self.ending:
+            connection.close()
+            return
+        plan, settings = prepared.plan, self.request.settings
+        config = {
+            "id": self.id,
+            "command": [*plan.command, *self.request.extra_arguments],
+            "env": plan.env,
+            "cwd": plan.cwd,
+            "home": HOME,
+            "home_links": plan.home_links,
+            "scratch": [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")],
+            "rlimits": dict(instance.rlimits),
+        }
+        seed = prepared.seed() if settings.workspace_mode == "discard" else None
+        limit = message_limit(settings.max_output)
+        self._link = GuestLink(self._loop, connection, config, seed, limit, self._received, self._link_closed)
+
+    def _received(self, channel: str, packet: Packet) -> None:
+        if channel in JUPYTER_CHANNELS:
+            (self._on_received if self.is_ready else self._on_probe_answer)(channel, packet)
+        elif not packet.whole:
+            raise Malformed("an oversized report")
+        elif channel == LOG:
+            self._log.add(packet.parts[0])
+        elif channel == AGENT:
+            self._on_report(wire.loads(packet.parts[0]))
+
+    def _on_report(self, report: wire.Json) -> None:
+        self._vitals = meter.clean_vitals(report.get("vitals"))
+        if report.get("event") == "started" and "agent" in self._unproven:
+            self._unproven.remove("agent")
+            self.limits = self.instance.limits_in_force(self._vitals)
+            self._probe()
+        elif report.get("event") == "exited" and self._link is not None:
+            status = report.get("status")
+            self.exit_status = status if type(status) is int and abs(status) < 256 else None
+            self._link.close()
+            self._link_closed(None)
+
+    def _probe(self) -> None:
+        """Ready means an answer on shell and a sign of life on iopub, whose subscription can lag."""
+        self.send("shell", Message.create("kernel_info_request", {}))
+
+    def _on_probe_answer(self, channel: str, packet: Packet) -> None:
+        message = Message(packet.parts)
+        if "agent" in self._unproven and channel != "iopub":
+            return
+        if message.type == "kernel_info_reply":
+            info = message.content.get("language_info")
+            if self.request.settings.command is not None or self.request.settings.image is not None:
+                self.language = str(info.get("name") if isinstance(info, dict) else "")[:64]
+            self._unproven.discard("shell")
+            self._loop.schedule(self._probe, _PROBE_INTERVAL)
+        elif message.type == "status" and message.content.get("execution_state") == "idle":
+            self._unproven.discard("iopub")
+        if not self._unproven and not self.ending:
+            self.is_ready = True
+            self._loop.schedule(self._probe, None)
+            self._loop.schedule(self._too_slow, None)
+            self._on_ready()
+
+    def _too_slow(self) -> None:
+        timeout = self.request.settings.start_timeout
+        self.kill(failures.died(f"It was not ready after {timeout:g} s (the `start_timeout` setting)."))
+
+    def _link_closed(self, problem: str | None) -> None:
+        if problem is not None:
+            self.kill(failures.died(problem))
+        elif self._end is not None:
+            self._conclude()
+        else:
+            self.ending = True
+            self._loop.schedule(self._supervisor.destroy, _EXIT_GRACE)
+
+    def _gone(self, end: Ending, problem: SandboxError | None) -> None:
+        self._end, self._problem = end, problem
+        self.ending = True
+        # The link may still hold the kernel's last output and its exit status.
+        self._loop.schedule(self._conclude, _EXIT_GRACE if self._link and self._link.is_open else 0)
+
+    def _conclude(self) -> None:
+        for timer in (self._conclude, self._probe, self._too_slow, self._supervisor.destroy):
+            self._loop.schedule(timer, None)
+        if self._link is not None:
+            self._link.close()
+        ended, self._on_ended = self._on_ended, lambda: None
+        ended()

@@ -1,0 +1,92 @@
+"""The thread that makes one sandbox, waits for its end and clears it away, since backends block."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import backends, workspace
+from ..backends.base import Ending, Instance, Launch
+from ..control import registry
+from ..control.requests import StartRequest
+from ..errors import SandboxError, SandboxStartError
+from ..text import one_line
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """Its callbacks are called on its own thread: `connected` at most once, and then `ended` once."""
+
+    def __init__(
+        self,
+        request: StartRequest,
+        home: Path,
+        deadline: float,
+        connected: Callable[[workspace.Prepared, Instance, socket.socket], None],
+        ended: Callable[[Ending, SandboxError | None], None],
+    ) -> None:
+        self.id = os.urandom(6).hex()
+        self._request = request
+        self._home = home
+        self._deadline = deadline
+        self._connected = connected
+        self._ended = ended
+        self._cancelled = threading.Event()
+        self._instance: Instance | None = None
+        self._folder: Path | None = None
+        threading.Thread(target=self._run, name="supervisor", daemon=True).start()
+
+    def destroy(self) -> None:
+        """Returns at once; `ended` follows."""
+        if not self._cancelled.is_set():
+            self._cancelled.set()
+            if self._instance is not None:
+                threading.Thread(target=self._instance.destroy, name="destroy", daemon=True).start()
+
+    def _run(self) -> None:
+        ending, problem = Ending(), None
+        try:
+            ending = self._live()
+        except SandboxError as error:
+            problem = error
+        except Exception as error:
+            log.exception("The sandbox failed.")
+            problem = SandboxStartError(f"The sandbox could not start: {error!r}. Jupyter's log has details.")
+        try:
+            if self._instance is not None:
+                self._instance.destroy()
+            if self._folder is not None:
+                registry.release_launch(self._folder)
+        finally:
+            self._ended(ending, problem)
+
+    def _live(self) -> Ending:
+        request, settings = self._request, self._request.settings
+        registry.reap_leftovers(keep=request.private)
+        backend = backends.choose(settings)
+        prepared = workspace.prepare(
+            settings,
+            folder=request.folder,
+            backend=backend.name,
+            host_environment=backend.runs_host_environment and settings.image is None,
+            spec_env=request.spec_env,
+            session=request.session,
+            private=request.private,
+        )
+        self._folder = self._home / f"{backend.name}-{self.id}"
+        self._folder.mkdir(0o700)
+        launch = Launch(self.id, self._folder, self._deadline, self._cancelled, _log_progress)
+        self._instance = backend.start(prepared.plan, launch)
+        if self._cancelled.is_set():
+            return Ending()
+        self._connected(prepared, self._instance, self._instance.connect())
+        return self._instance.wait()
+
+
+def _log_progress(text: str) -> None:
+    log.info("%s", one_line(text))

@@ -1,0 +1,161 @@
+"""Jupyter messages on the wire: parsing within bounds, signing, and verifying. No I/O."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from ..bridge.packets import SMALL_PART
+from ..errors import SettingsError
+
+Json = dict[str, Any]
+Key = tuple[str, str, str]
+
+_DELIMITER = b"<IDS|MSG>"
+_REMEMBERED_SIGNATURES = 1 << 16
+_SESSION = os.urandom(16).hex()
+
+
+class Malformed(Exception):
+    """Not a Jupyter message."""
+
+
+def dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def loads(data: bytes) -> Json:
+    try:
+        value = json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        raise Malformed("a part that is not JSON") from None
+    if not isinstance(value, dict):
+        raise Malformed("a part that is not a JSON object")
+    return value
+
+
+def _key(header: Json) -> Key:
+    """A `msg_id` alone is not enough: two clients of one manager make the same ones."""
+    return str(header.get("session")), str(header.get("msg_id")), str(header.get("msg_type"))
+
+
+class Message:
+    """Header, parent header, metadata, content and buffers, kept as bytes and parsed only as needed."""
+
+    def __init__(self, parts: Sequence[bytes], route: Sequence[bytes] = ()) -> None:
+        if len(parts) < 4 or len(parts[0]) > SMALL_PART or len(parts[1]) > SMALL_PART:
+            raise Malformed("a message with missing parts or an oversized header")
+        self.parts = list(parts)
+        self.route = list(route)
+        """The ZMQ identities that an answer goes back to."""
+        self.header = loads(parts[0])
+        if not isinstance(self.header.get("msg_type"), str) or not isinstance(self.header.get("msg_id"), str):
+            raise Malformed("a header without a type or an id")
+        self.type: str = self.header["msg_type"]
+
+    @classmethod
+    def create(
+        cls, type: str, content: Json, parent: Message | None = None, metadata: Json | None = None
+    ) -> Message:
+        """A message of the gateway's own, in answer to `parent`."""
+        header = {
+            "msg_id": os.urandom(16).hex(),
+            "msg_type": type,
+            "session": _SESSION,
+            "username": "sandbox",
+            "date": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
+            "version": "5.3",
+        }
+        parts = [dumps(header), parent.parts[0] if parent else b"{}", dumps(metadata or {}), dumps(content)]
+        return cls(parts, parent.route if parent else ())
+
+    @cached_property
+    def key(self) -> Key:
+        return _key(self.header)
+
+    @cached_property
+    def parent_key(self) -> Key:
+        return _key(loads(self.parts[1]))
+
+    @cached_property
+    def metadata(self) -> Json:
+        return loads(self.parts[2])
+
+    @cached_property
+    def content(self) -> Json:
+        return loads(self.parts[3])
+
+    @property
+    def is_version_5(self) -> bool:
+        """jupyter_client rewrites older messages, which would turn harmless fields into code."""
+        return str(self.header.get("version")).startswith("5.")
+
+    @property
+    def size(self) -> int:
+        """Of everything but the headers."""
+        return sum(map(len, self.parts[2:]))
+
+    def replace(self, *, content: Json | None = None, metadata: Json | None = None) -> Message:
+        parts = self.parts.copy()
+        if metadata is not None:
+            parts[2] = dumps(metadata)
+        if content is not None:
+            parts[3] = dumps(content)
+        return Message(parts, self.route)
+
+
+def status(state: str, parent: Message) -> Message:
+    return Message.create("status", {"execution_state": state}, parent)
+
+
+def notice(text: str, parent: Message) -> Message:
+    """Words of the gateway's own in a cell's output."""
+    return Message.create("stream", {"name": "stderr", "text": f"[sandbox] {text}\n"}, parent)
+
+
+class Signer:
+    """The clients' key. It never enters a sandbox."""
+
+    def __init__(self, connection: Mapping[str, Any]) -> None:
+        key: bytes = connection["key"].encode()
+        scheme: str = connection["signature_scheme"]
+        if not scheme.startswith("hmac-") or scheme[5:] not in hashlib.algorithms_available:
+            raise SettingsError(f"Unknown signature scheme {scheme!r}. Use hmac-sha256.")
+        if not key:
+            raise SettingsError(
+                "The connection has an empty key, so anyone on this machine could run code in the kernel. "
+                "Remove the `Session.key` setting, or put a key in the connection file."
+            )
+        self._hmac = hmac.new(key, digestmod=scheme[5:])
+        self._seen: set[bytes] = set()
+        self._seen_before: set[bytes] = set()
+
+    def seal(self, message: Message, route: Sequence[bytes]) -> list[bytes]:
+        return [*route, _DELIMITER, self._sign(message.parts), *message.parts]
+
+    def open(self, frames: list[bytes]) -> Message:
+        """Raises `Malformed` for a message that is not signed with the key, or that was seen before."""
+        if _DELIMITER not in frames[:-5]:
+            raise Malformed("a message with missing parts")
+        start = frames.index(_DELIMITER)
+        signature, parts = frames[start + 1], frames[start + 2 :]
+        if not hmac.compare_digest(signature, self._sign(parts)):
+            raise Malformed("a message with a wrong signature")
+        if signature in self._seen or signature in self._seen_before:
+            raise Malformed("a replayed message")
+        if len(self._seen) >= _REMEMBERED_SIGNATURES:
+            self._seen_before, self._seen = self._seen, set()
+        self._seen.add(signature)
+        return Message(parts, frames[:start])
+
+    def _sign(self, parts: Sequence[bytes]) -> bytes:
+        signature = self._hmac.copy()
+        for part in parts[:4]:  # Buffers are not signed.
+            signature.update(part)
+        return signature.hexdigest().encode()

@@ -1,0 +1,195 @@
+"""The Jupyter kernel provisioner: it checks the settings, starts a gateway, and answers the kernel manager."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import traitlets
+import zmq
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+from jupyter_core.paths import jupyter_runtime_dir
+
+from . import settings
+from .control import GatewayGone
+from .control.process import GatewayProcess
+from .control.requests import CHANNELS, GatewayConfig, StartRequest, expand_spec_env, spec_settings
+from .errors import SandboxStartError, SettingsError
+
+if TYPE_CHECKING:
+    from jupyter_client.manager import KernelManager
+
+_WAIT_INTERVAL = 0.05
+_BASE_KEYWORDS = ("kernel_id", "kernel_spec", "parent", "config", "log")
+
+
+class SandboxProvisioner(KernelProvisionerBase):
+    """Runs the kernel in a sandbox. Kernelspecs name it `sandbox-provisioner`.
+
+    Starting raises `SettingsError` or `SandboxStartError`, and then leaves nothing behind.
+    """
+
+    # One trait for each setting, so that `c.SandboxProvisioner.memory` and the rest exist.
+    vars().update(
+        {name: traitlets.Any(help=each.help).tag(config=True) for name, each in settings.DECLARED.items()}
+    )
+
+    def __init__(self, **keywords: Any) -> None:
+        # The other keywords are the kernelspec's settings. traitlets would drop a misspelt one silently.
+        super().__init__(**{name: keywords.pop(name) for name in _BASE_KEYWORDS if name in keywords})
+        self._spec_settings = keywords
+        self._gateway: GatewayProcess | None = None
+        self._holding = False
+        self.connection_info = {}
+
+    @property
+    def has_process(self) -> bool:
+        return self._holding
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        # Not the base class's: that would mix the kernelspec's `env` with all of the host's.
+        return {**kwargs, "cmd": list(self.kernel_spec.argv)}
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        """Returns when the kernel has answered, so that a failure reaches the user with its reason."""
+        given_env = kwargs.get("env") or os.environ
+        try:
+            request = self._make_request(given_env, kwargs)
+            if self._gateway is None or self._gateway.status is not None:
+                await self._close_gateway()
+                passed = {name: given_env[name] for name in request.settings.pass_env if name in given_env}
+                self._gateway = GatewayProcess({**os.environ, **passed}, kwargs.get("stderr"))
+                await self._gateway.configure(self._make_config())
+            for name, port in self._gateway.ports.items():
+                setattr(self._manager, f"{name}_port", port)
+            await self._gateway.client.call("start", **request.to_json())
+            self._manager.write_connection_file(jupyter_session=request.session or "")
+        except BaseException as error:  # The manager calls no `cleanup` after a failed launch.
+            self._manager.cleanup_connection_file()
+            await self._close_gateway()
+            if isinstance(error, GatewayGone):
+                raise SandboxStartError(
+                    "The sandbox's gateway ended while the kernel was starting."
+                ) from None
+            raise
+        self._holding = True
+        self.connection_info = self._manager.get_connection_info()
+        return self.connection_info
+
+    async def poll(self) -> int | None:
+        if not self._holding or self._gateway is None:
+            return 0
+        try:
+            exit_status: int | None = (await self._gateway.client.call("status"))["exit_status"]
+        except GatewayGone:
+            return 1
+        return exit_status
+
+    async def wait(self) -> int | None:
+        while (exit_status := await self.poll()) is None:
+            await asyncio.sleep(_WAIT_INTERVAL)
+        self._holding = False
+        return exit_status
+
+    async def send_signal(self, signum: int) -> None:
+        name = signal.Signals(signum).name
+        await (self._tell("stop") if name == "SIGKILL" else self._tell("signal", name=name))
+
+    async def kill(self, restart: bool = False) -> None:
+        await self._tell("stop")
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self._tell("expect_end")
+        await self._tell("signal", name="SIGTERM")
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        await self._tell("expect_end")
+
+    async def cleanup(self, restart: bool = False) -> None:
+        """End the sandbox, and unless this is a restart, the gateway. It may be called twice."""
+        self._holding = False
+        await (self._tell("stop") if restart else self._close_gateway())
+
+    async def status(self) -> dict[str, Any]:
+        """The gateway's account of the kernel, which lasts until the final `cleanup`."""
+        if self._gateway is None:
+            raise GatewayGone("The sandbox's gateway has ended.")
+        return dict(await self._gateway.client.call("status"))
+
+    @property
+    def _manager(self) -> KernelManager:
+        manager: KernelManager = self.parent  # type: ignore[assignment]
+        return manager
+
+    async def _tell(self, op: str, **args: object) -> None:
+        """The manager also signals and kills a kernel that is dead, and skips its clean-up if that raises."""
+        if self._gateway is not None and self.connection_info:
+            with contextlib.suppress(GatewayGone):
+                await self._gateway.client.call(op, **args)
+
+    async def _close_gateway(self) -> None:
+        gateway, self._gateway = self._gateway, None
+        if gateway is not None:
+            await gateway.close()
+
+    def _make_request(self, env: Mapping[str, str], launch: Mapping[str, Any]) -> StartRequest:
+        spec = self.kernel_spec
+        folder = os.path.abspath(launch.get("cwd") or os.getcwd())
+        overrides = getattr(self._manager, "sandbox_overrides", None)
+        resolved = settings.resolve(
+            folder,
+            overrides=overrides or {},
+            spec=spec_settings(spec.metadata) | self._spec_settings,
+            traits=self._configured(),
+            picker=overrides is None,
+        )
+        return StartRequest(
+            resolved,
+            folder,
+            interrupt_mode=spec.interrupt_mode,
+            spec_env=expand_spec_env(spec.env or {}, env),
+            session=env.get("JPY_SESSION_NAME"),
+            private=(os.path.abspath(spec.resource_dir),) if spec.resource_dir else (),
+            extra_arguments=tuple(launch.get("extra_arguments") or ()),
+        )
+
+    def _configured(self) -> dict[str, object]:
+        """The traits that have a value, and any name in the configuration that is not one."""
+        found = {name: value for name in settings.DECLARED if (value := getattr(self, name)) is not None}
+        section = self.config.get("SandboxProvisioner", {})
+        return found | {name: value for name, value in section.items() if name not in settings.DECLARED}
+
+    def _make_config(self) -> GatewayConfig:
+        manager = self._manager
+        if manager.transport not in ("tcp", "ipc"):
+            raise SettingsError(
+                f"A sandboxed kernel needs the tcp or ipc transport, not {manager.transport}."
+            )
+        if not manager.connection_file:  # Named now, so that the gateway can remove it after a SIGKILL.
+            manager.connection_file = os.path.join(
+                jupyter_runtime_dir(), f"kernel-{os.urandom(6).hex()}.json"
+            )
+        self._make_curve_keys()
+        connection: dict[str, Any] = dict(manager.get_connection_info())
+        connection["key"] = manager.session.key.decode()
+        if manager.transport == "ipc":
+            connection["ip"] = os.path.abspath(manager.ip)
+        for port in (
+            f"{name}_port" for name in CHANNELS
+        ):  # Clients keep theirs, even if the restarter forgot.
+            connection[port] = self.connection_info.get(port) or connection[port]
+        return GatewayConfig(
+            str(self.kernel_id), os.getpid(), connection, os.path.abspath(manager.connection_file)
+        )
+
+    def _make_curve_keys(self) -> None:
+        """The manager checks that a kernelspec declares CurveZMQ, but leaves the keys to the provisioner."""
+        wish = getattr(self._manager, "transport_encryption", "disabled")
+        declared = "curve" in str(self.kernel_spec.metadata.get("supported_encryption", "")).lower()
+        if (wish == "required" or (wish == "auto" and declared)) and self._manager.curve_publickey is None:
+            self._manager.curve_publickey, self._manager.curve_secretkey = zmq.curve_keypair()

@@ -1,0 +1,26 @@
+"""The suite that every backend must pass. A new backend needs a `NAME_backend` fixture and a line below.
+
+Booting an emulated machine is slow, so tests share a kernel wherever it survives them.
+"""
+
+import pytest
+
+BACKENDS = [
+    "bubblewrap",
+    "docker",
+    "podman",
+    "gvisor",
+    "qemu",
+]
+
+
+def _marks(name):
+    return [
+        pytest.mark.xdist_group(name),
+        *([] if name == "bubblewrap" else [pytest.mark.slow, pytest.mark.timeout(900)]),
+    ]
+
+
+@pytest.fixture(scope="session", params=[pytest.param(name, marks=_marks(name)) for name in BACKENDS])
+def backend(request):
+    return request.getfixturevalue(f"{request.param}_backend")

@@ -1,0 +1,86 @@
+"""A sandbox serves one kernel, once, and does not outlive its owner."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sandbox_kernels.control import reap_leftovers
+from tests.support.kernel import eventually, write_spec
+from tests.support.processes import alive, cgroups_named, files_in, mentioning, sandbox_ids
+
+OWNER = """
+import sys
+from jupyter_client import KernelManager
+manager = KernelManager(kernel_name="test")
+try:
+    manager.start_kernel()
+    client = manager.client()
+    client.start_channels()
+    client.execute(sys.argv[1])
+except Exception as error:
+    print(error, flush=True)
+sys.stdin.read()
+"""
+
+# It leaves a daemon behind, and tries to stop the agent, which then could not notice that the link has closed.
+STUBBORN = """
+import os, signal, subprocess, time
+subprocess.Popen(['sleep', '600'], start_new_session=True)
+os.kill(os.getppid(), signal.SIGSTOP)
+open('running', 'w').close()
+time.sleep(600)
+"""
+
+
+def test_a_restart_gives_a_new_sandbox_on_the_same_ports(start, backend, home):
+    kernel = start(backend, policy="off")
+    ports = kernel.manager.ports
+    kernel.run("old = 1; open('/tmp/old', 'w').close()")
+    first = sandbox_ids(home / ".run")
+    kernel.restart()
+    assert kernel.manager.ports == ports
+    assert kernel.value("import os\n['old' in dir(), os.path.exists('/tmp/old')]") == [False, False]
+    second = sandbox_ids(home / ".run")
+    assert len(first) == len(second) == 1 and first != second
+
+    gateway = psutil.Process(kernel.status()["pid"])
+    family = [gateway, *gateway.children(recursive=True)]
+    kernel.manager.shutdown_kernel()
+    assert eventually(lambda: not alive(family) + mentioning(*first, *second), 5)
+    assert files_in(home / ".run") + cgroups_named(*first, *second) == []
+
+
+@pytest.mark.parametrize("moment", ["mid-start", "mid-cell"])
+@pytest.mark.parametrize("victim", ["client", "gateway"])
+def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, moment):
+    runtime = home / ".run"
+    settings = backend.settings | {"policy": "off"}
+    if moment == "mid-start":  # A kernel that never becomes ready.
+        never = "import time; open('running', 'w').close(); time.sleep(600)"
+        settings["command"] = ["python", "-c", never, "{connection_file}"]
+    write_spec(home / ".local/share/jupyter/kernels", **settings)
+    for name, value in backend.environ.items():
+        monkeypatch.setenv(name, value)
+    argv = [sys.executable, "-P", "-c", OWNER, STUBBORN]
+    with (
+        subprocess.Popen(argv, cwd=workspace, stdin=subprocess.PIPE) as owner,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(owner.kill)
+        assert eventually(Path(workspace, "running").exists, 60 * backend.slowness)
+        (gateway,) = psutil.Process(owner.pid).children()
+        ids = sandbox_ids(runtime)
+        family = {gateway, *gateway.children(recursive=True), *mentioning(*ids)}
+        assert len(alive(family)) > 1 and files_in(runtime)
+
+        os.kill(owner.pid if victim == "client" else gateway.pid, 9)
+        eventually(lambda: not alive(family), 5)
+        assert [process.cmdline() for process in alive(family) + mentioning(*ids)] == []
+
+    reap_leftovers()  # As every start does.
+    assert files_in(runtime) + cgroups_named(*ids) == []

@@ -1,0 +1,133 @@
+"""Each limit is hit for real, and explains itself. Every cell is bounded, so a failing limit harms nothing."""
+
+import time
+
+import pytest
+
+from tests.support.kernel import Kernel, eventually
+
+SETTINGS = {"memory": "400M", "cpus": 1, "pids": 96, "disk": "24M", "max_output": "200K", "policy": "off"}
+
+SPAWN = """
+import subprocess
+children = []
+try:
+    for _ in range(200):
+        children.append(subprocess.Popen(['sleep', '600']))
+finally:
+    print(len(children))
+    for child in children:
+        child.kill()
+        child.wait()
+"""
+
+BURN = """
+import multiprocessing, os, time
+def burn(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+    return time.process_time()
+began = time.monotonic()
+with multiprocessing.get_context('fork').Pool(3) as pool:
+    used = sum(pool.map(burn, [1.5] * 3, chunksize=1))
+used / (time.monotonic() - began)
+"""
+
+
+@pytest.fixture(scope="module")
+def limited(backend, tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("limits"), backend, **SETTINGS) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def kernel(limited):
+    if not limited.manager.is_alive():
+        limited.restart(now=True)
+    assert limited.run("kept = 'yes'").status == "ok"
+    return limited
+
+
+def test_the_limits_are_in_force(kernel):
+    limits = {name: limit["value"] for name, limit in kernel.status()["limits"].items()}
+    assert limits == {"memory": 400 << 20, "cpus": 1, "pids": 96, "disk": 24 << 20}
+
+
+def test_numeric_libraries_follow_cpus(kernel):
+    names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LOKY_MAX_CPU_COUNT"]
+    assert kernel.value(f"import os\n[os.environ[name] for name in {names}]") == ["1"] * 3
+
+
+def test_three_busy_processes_get_one_cpu(kernel):
+    assert 0 < kernel.value(BURN) < 1.25
+
+
+def test_shared_memory_works(kernel):
+    code = "from multiprocessing import shared_memory as s; m = s.SharedMemory(create=True, size=32 << 20)"
+    assert kernel.value(f"{code}; m.buf[:] = bytes(m.size); m.unlink(); m.close()\nm.size") == 32 << 20
+
+
+def test_a_full_scratch_disk_names_its_setting(kernel):
+    fill = "import os\nfor place in '/tmp/a', os.path.expanduser('~/b'):\n  with open(place, 'wb') as f: f.write(bytes(16 << 20))"
+    result = kernel.run(fill)
+    assert (result.ename, "`disk`" in result.stderr, "24M" in result.stderr) == ("OSError", True, True)
+    assert kernel.value("os.unlink('/tmp/a'); os.unlink(os.path.expanduser('~/b'))\nkept") == "yes"
+
+
+def test_a_full_process_table_names_its_setting(kernel):
+    result = kernel.run(SPAWN)
+    assert result.status == "error"
+    assert 10 < int(result.stdout) < 96
+    assert "96 (the `pids` setting)" in result.stderr
+    assert kernel.value("kept") == "yes"
+
+
+def test_a_flood_is_cut_visibly_and_the_cell_finishes(kernel):
+    result = kernel.run("for n in range(100): print('x' * 50_000, flush=True)\nfinished = True")
+    assert (result.status, result.states) == ("ok", ["busy", "idle"])
+    assert 150_000 < len(result.stdout) <= 200 << 10
+    assert result.stderr.count("`max_output`") == 1
+    assert kernel.value("finished") is True
+
+
+def test_a_segfault_is_not_called_out_of_memory(kernel):
+    result = kernel.run("import ctypes; ctypes.string_at(0)")
+    assert (result.ename, result.states) == ("SandboxDied", ["busy", "idle"])
+    assert "SIGSEGV" in result.evalue and "variables were lost" in result.evalue
+    assert "memory" not in result.evalue
+    assert eventually(lambda: not kernel.manager.is_alive())
+
+
+def test_running_out_of_memory_explains_itself_and_aborts_the_rest(kernel):
+    greedy = kernel.send("import time\nheld = [b'x' * (20 << 20) for _ in range(50)]\ntime.sleep(20)")
+    behind = kernel.send("1")
+    result = kernel.collect(greedy)
+    assert (result.ename, result.states) == ("MemoryLimitExceeded", ["busy", "idle"])
+    assert "400M" in result.evalue and "variables were lost" in result.evalue
+    assert result.reply["metadata"]["sandbox"] == {"error": "MemoryLimitExceeded", "state_lost": True}
+    assert kernel.collect(behind).status == "aborted"
+    assert eventually(lambda: not kernel.manager.is_alive())
+
+
+def test_timeouts(start, backend):
+    seconds = 2 * backend.slowness
+    kernel = start(backend, cell_timeout=seconds, policy="off")
+    began = time.monotonic()
+    result = kernel.run("import signal, time; kept = 7; time.sleep(600)")
+    assert time.monotonic() - began >= seconds
+    assert (result.ename, "`cell_timeout`" in result.evalue, "intact" in result.evalue) == (
+        "CellTimeout",
+        True,
+        True,
+    )
+    assert [error["ename"] for error in result.of_type("error")] == ["CellTimeout"]
+    assert kernel.value("kept") == 7
+
+    result = kernel.run("signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)")
+    assert (result.ename, "killed" in result.evalue, "were lost" in result.evalue) == (
+        "CellTimeout",
+        True,
+        True,
+    )
+    assert not kernel.manager.is_alive()

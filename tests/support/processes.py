@@ -1,0 +1,40 @@
+"""Finding what a kernel has left on the host."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+
+def alive(processes):
+    """Those of `processes` that still run."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def mentioning(*words):
+    """Processes with one of `words` in their command line or cgroup, whoever's children they are."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            text = " ".join(process.cmdline()) + Path(f"/proc/{process.pid}/cgroup").read_text()
+            if any(word in text for word in words):
+                found.append(process)
+    return alive(found)
+
+
+def sandbox_ids(runtime):
+    return [launch.name.rpartition("-")[2] for launch in Path(runtime).glob("sandbox-kernels/*/*-*")]
+
+
+def cgroups_named(*words):
+    return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if any(word in folder for word in words)]
+
+
+def files_in(folder):
+    return sorted(str(path) for path in Path(folder).rglob("*") if path.name != "sandbox-kernels")
