@@ -8,7 +8,8 @@ import sys
 
 import click
 
-from ..errors import SandboxError, SettingsError
+from ..client.report import exit_status_of
+from ..errors import SandboxError
 from ..text import printable
 
 # Each command's module, which is imported only when it is needed.
@@ -38,7 +39,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except SandboxError as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
-            ctx.exit(2 if isinstance(error, SettingsError) else 3)
+            ctx.exit(exit_status_of(error))
         except KeyboardInterrupt:
             ctx.exit(130)
 

@@ -36,7 +36,11 @@ def print_table(
         table.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
-    console().print(table)
+    screen = console()
+    for line in screen.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        screen.print(text)
 
 
 def print_indented(text: str) -> None:

@@ -44,13 +44,17 @@ def install(
         raise click.UsageError("Give only one of --user, --sys-prefix and --prefix.")
     name = name.lower()
     folder = _destination(name, sys.prefix if sys_prefix else prefix)
-    spec = _starting_point(name, base)
+    source = _starting_point(name, base)
+    spec = kernelspecs.load(source)
     spec.argv = kernelspecs.gateway_argv(name)
-    spec.display_name = display_name or spec.display_name
+    if display_name:
+        spec.display_name = display_name
+    elif name != spec.name:  # Two entries of one name could not be told apart in the picker.
+        spec.display_name = f"{spec.display_name.removesuffix(' (sandbox)')} (sandbox: {name})"
     config = kernelspecs.config_of(spec)
     _add_flags(config, flags)
     _prepare(settings.resolve(os.getcwd(), spec=config))
-    _write(spec, folder)
+    _write(spec, Path(source), folder)
     click.echo(f"Installed {name} in {one_line(str(folder), 1000)}")
     _warn_if_out_of_sight(name, folder)
 
@@ -80,14 +84,11 @@ def _is_ours(file: Path) -> bool:
     return kernelspecs.PROVISIONER in text or kernelspecs.GATEWAY in text
 
 
-def _starting_point(name: str, base: str | None) -> KernelSpec:
+def _starting_point(name: str, base: str | None) -> str:
+    if base is not None:
+        return kernelspecs.locate(base)
     shipped = kernelspecs.shipped()
-    if base is None and name in shipped:
-        return kernelspecs.load(shipped[name])
-    spec = kernelspecs.load(shipped[kernelspecs.DEFAULT]) if base is None else kernelspecs.find(base)
-    # Two entries of one name could not be told apart in the picker.
-    spec.display_name = f"{spec.display_name.removesuffix(' (sandbox)')} ({name})"
-    return spec
+    return shipped.get(name, shipped[kernelspecs.DEFAULT])
 
 
 def _add_flags(config: dict[str, Any], flags: Mapping[str, object]) -> None:
@@ -118,10 +119,10 @@ def _prepare(chosen: settings.Settings) -> None:
         fetch(chosen.image, lambda news: click.echo(one_line(news), err=True))
 
 
-def _write(spec: KernelSpec, folder: Path) -> None:
+def _write(spec: KernelSpec, source: Path, folder: Path) -> None:
     """Jupyter sees the kernelspec only once it is whole, because kernel.json comes last."""
     try:
-        logos = {logo.name: logo.read_bytes() for logo in Path(spec.resource_dir).glob("logo-*.*")}
+        logos = {logo.name: logo.read_bytes() for logo in source.glob("logo-*.*")}
         for name, picture in logos.items():
             files.write(folder / name, picture)
         files.write(folder / "kernel.json", (json.dumps(spec.to_dict(), indent=2) + "\n").encode())
@@ -130,7 +131,7 @@ def _write(spec: KernelSpec, folder: Path) -> None:
                 logo.unlink()
     except OSError as error:
         raise SettingsError(
-            f"Cannot write the kernelspec to {folder}: {error.strerror}. Choose a place with --user or --prefix."
+            f"Cannot write the kernelspec to {folder}: {error.strerror}. Try --user or --prefix."
         ) from None
 
 

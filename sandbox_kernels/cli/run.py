@@ -41,9 +41,7 @@ def _seconds(ctx: click.Context, option: click.Parameter, value: str | None) -> 
 )
 @click.option("--kernel", metavar="SPEC", help="A kernelspec's name or folder. It always runs in a sandbox.")
 @click.option("--allow-errors", is_flag=True, help="Go on after a cell's error.")
-@click.option(
-    "--notebook-timeout", metavar="SECONDS", callback=_seconds, help="Time for all of a notebook's cells."
-)
+@click.option("--notebook-timeout", metavar="SECONDS", callback=_seconds, help="Time for each notebook.")
 @json_option
 def run(jobs: int, as_json: bool, flags: dict[str, object], **options: Any) -> None:
     """Run notebooks, each in a fresh sandbox.

@@ -38,7 +38,7 @@ class Batch:
         allow_errors: bool = False,
         notebook_timeout: float | None = None,
     ) -> None:
-        self._spec = kernelspecs.find(kernel or kernelspecs.DEFAULT)
+        self._spec = kernelspecs.load(kernelspecs.locate(kernel or kernelspecs.DEFAULT))
         self._overrides = overrides
         # Only relative paths differ between notebooks, and the provisioner resolves those for each.
         chosen = settings.resolve(os.getcwd(), overrides=overrides, spec=kernelspecs.config_of(self._spec))

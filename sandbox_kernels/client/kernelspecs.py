@@ -33,19 +33,19 @@ def installed() -> dict[str, str]:
     return KernelSpecManager().find_kernel_specs()
 
 
-def find(name: str = DEFAULT) -> KernelSpec:
-    """The kernelspec of this name, or in this folder, made to run in a sandbox if it does not already."""
+def locate(name: str) -> str:
+    """The folder of a kernelspec that is given by its name or by its path."""
     if os.path.dirname(name):
-        return load(os.path.abspath(name).removesuffix(os.sep + "kernel.json"))
+        return os.path.abspath(os.path.expanduser(name)).removesuffix(os.sep + "kernel.json")
     known = shipped() | installed()
     if name.lower() not in known:
         hint = suggestion(name, known) + f" The kernelspecs are: {', '.join(sorted(known))}."
         raise SettingsError(f"There is no kernelspec named `{one_line(name)}`.{hint}")
-    return load(known[name.lower()])
+    return known[name.lower()]
 
 
 def load(folder: str) -> KernelSpec:
-    """Like `find`, from a folder."""
+    """The kernelspec in a folder, made to run in a sandbox if it does not already."""
     file = os.path.join(folder, "kernel.json")
     try:
         spec = KernelSpec.from_resource_dir(folder)
@@ -53,6 +53,7 @@ def load(folder: str) -> KernelSpec:
         raise SettingsError(f"Cannot read the kernelspec {file}: {error.strerror}.") from None
     except (ValueError, TypeError, TraitError) as error:
         raise SettingsError(f"{file} is not a valid kernelspec: {one_line(str(error))}") from None
+    spec.name = os.path.basename(folder)
     stanza = spec.metadata.get("kernel_provisioner", {})
     if is_sandboxed(spec):
         if not isinstance(stanza.setdefault("config", {}), dict):
@@ -67,10 +68,6 @@ def load(folder: str) -> KernelSpec:
 
 def is_sandboxed(spec: KernelSpec) -> bool:
     return _provisioner(spec) == PROVISIONER
-
-
-def name_of(spec: KernelSpec) -> str:
-    return os.path.basename(spec.resource_dir)
 
 
 def config_of(spec: KernelSpec) -> dict[str, Any]:
@@ -95,8 +92,9 @@ def _wrap(plain: KernelSpec) -> KernelSpec:
     if any("{resource_dir}" in word for word in plain.argv):
         config["mounts"] = [{"source": plain.resource_dir}]
     return KernelSpec(
-        resource_dir=plain.resource_dir,
-        argv=gateway_argv(name_of(plain)),
+        name=plain.name,
+        resource_dir="" if "mounts" in config else plain.resource_dir,  # A sandbox never sees this folder.
+        argv=gateway_argv(plain.name),
         display_name=f"{plain.display_name} (sandbox)",
         language=plain.language,
         interrupt_mode=plain.interrupt_mode,

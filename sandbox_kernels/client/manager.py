@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import zmq
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
@@ -17,21 +18,23 @@ from . import kernelspecs
 
 READY_TIMEOUT = 60
 
-# Jupyter's classes log a traceback for each error that they also raise. Without a handler it would be printed.
+# Jupyter's classes log a traceback for each error that they also raise. With no handler, it is printed.
 log = logging.getLogger("sandbox_kernels.client")
 log.addHandler(logging.NullHandler())
 
 
 class SandboxKernelManager(AsyncKernelManager):
-    """Runs `spec`, as `kernelspecs.find` gives it, with `overrides` as the strongest settings."""
+    """Runs `spec`, as `kernelspecs.load` gives it, with `overrides` as the strongest settings."""
 
     def __init__(self, spec: KernelSpec, overrides: Mapping[str, object]) -> None:
         if not kernelspecs.is_sandboxed(spec):
-            raise SettingsError(f"The kernelspec in {spec.resource_dir} does not run in a sandbox.")
-        super().__init__(kernel_name=kernelspecs.name_of(spec), log=log)
+            raise SettingsError(f"The kernelspec {spec.name} does not run in a sandbox.")
+        super().__init__(kernel_name=spec.name, log=log)
         self._sandbox_spec = spec
         self._sandbox_client: AsyncKernelClient | None = None
         self.sandbox_overrides = overrides
+        if self.has_trait("transport_encryption") and zmq.has("curve"):
+            self.transport_encryption = "auto"  # Otherwise any local user could subscribe to the output.
 
     @property
     def kernel_spec(self) -> KernelSpec:

@@ -98,10 +98,10 @@ def _normalise(document: object) -> dict[str, Any]:
     version = str(top.get("nbformat", 4)).partition(".")[0]
     if version not in ("3", "4"):
         raise _NotANotebook(f"its `nbformat` is {one_line(version, 20)}, and only 3 and 4 can be read")
-    cells = _cells_of_version_3(top) if version == "3" else top.get("cells")
-    if not isinstance(cells, list):
+    given = _cells_of_version_3(top) if version == "3" else top.get("cells")
+    if not isinstance(given, list):
         raise _NotANotebook("it is JSON, but has no list of `cells`")
-    cells = [_cell(cell, number) for number, cell in enumerate(cells, 1)]
+    cells = [_cell(cell, number) for number, cell in enumerate(given, 1)]
     _give_ids(cells)
     stale = ("signature", "widgets")  # Both describe the stored outputs.
     metadata = {key: value for key, value in _table(top.get("metadata")).items() if key not in stale}

@@ -71,8 +71,8 @@ class Recorder(NotebookClient):
         if self._budget is None:
             return True
         # An update is copied into every earlier output that has its display id.
-        display_id = (msg["content"].get("transient") or {}).get("display_id")
-        copies = 1 + sum(map(len, self._display_id_map.get(display_id, {}).values()))
+        display_id = (msg["content"].get("transient") or {}).get("display_id", "")
+        copies = 1 + sum(len(each) for each in self._display_id_map.get(display_id, {}).values())
         self._spent += _MESSAGE_OVERHEAD + copies * _size([msg["content"], msg["buffers"]])
         if self._spent > self._budget and self._cut_cell != cell_index:
             self._cut_cell = cell_index

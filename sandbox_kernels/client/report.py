@@ -10,6 +10,10 @@ from ..errors import SandboxError, SettingsError
 from ..text import one_line, printable
 
 
+def exit_status_of(error: SandboxError) -> int:
+    return 2 if isinstance(error, SettingsError) else 3
+
+
 class Outcome(enum.StrEnum):
     OK = "ok"
     FAILED = "failed"
@@ -55,7 +59,7 @@ class Report:
 
     def could_not_start(self, error: SandboxError) -> None:
         self.outcome, self.message = Outcome.COULD_NOT_START, printable(str(error))
-        self.exit_status = 2 if isinstance(error, SettingsError) else 3
+        self.exit_status = exit_status_of(error)
 
     def could_not_save(self, error: SandboxError) -> None:
         if self.outcome is Outcome.OK:

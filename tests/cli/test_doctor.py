@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from sandbox_kernels.settings import BACKEND_NAMES
+
+
+def test_it_proves_a_backend_and_names_each_limits_mechanism(terminal):
+    stdout = terminal.run("doctor", "--backend", "bubblewrap", "--memory", "512M").stdout
+    assert "bubblewrap (default): works" in stdout
+    rows = {line.split()[0]: line.split()[1:] for line in stdout.splitlines() if line.startswith("  ")}
+    assert rows["memory"][:2] == ["512M", "by"]
+    assert rows["disk"][:2] == ["4G", "by"]
+    assert terminal.sandboxes() == []
+
+
+@pytest.mark.slow
+def test_it_tries_every_backend_and_only_the_default_decides_the_status(terminal):
+    trials = json.loads(terminal.run("doctor", "--json", "--start-timeout", 15).stdout)["backends"]
+    assert [trial["backend"] for trial in trials] == list(BACKEND_NAMES)
+    assert [trial["backend"] for trial in trials if trial["default"] and trial["works"]] == ["bubblewrap"]
+    assert all(trial["works"] != bool(trial["problem"]) for trial in trials)
+
+
+def test_a_kernel_that_dies_is_no_proof(terminal):
+    command = "python -c pass {connection_file}"
+    stdout = terminal.run("doctor", "--backend", "bubblewrap", "--command", command, status=3).stdout
+    assert "bubblewrap (default): does not work" in stdout
+
+
+def test_a_mistake_in_the_settings_file_is_named(terminal):
+    file = terminal.home / "config" / "sandbox-kernels.toml"
+    file.parent.mkdir()
+    file.write_text('memory = "lots"')
+    assert str(file) in terminal.run("doctor", status=2).stderr

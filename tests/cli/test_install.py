@@ -1,0 +1,123 @@
+import json
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.cli.terminal import REFUSED
+
+SOMETHING = [sys.executable, "{connection_file}"]
+
+
+def read_spec(folder):
+    spec = json.loads((folder / "kernel.json").read_text())
+    return spec, spec["metadata"]["kernel_provisioner"]["config"]
+
+
+def test_flags_become_the_config(terminal):
+    (terminal.folder / "data").mkdir()
+    flags = ["--memory", "1234M", "--cell-timeout", "unlimited", "--mounts", "data:/data:rw", "--env", "A=1"]
+    terminal.run("install", "Course", "--display-name", "Course (safe)", *flags)
+    spec, config = read_spec(terminal.kernels / "course")
+    assert spec["argv"][0] == sys.executable
+    assert spec["argv"][spec["argv"].index("--name") + 1] == "course"
+    assert spec["display_name"] == "Course (safe)"
+    assert config == {
+        "memory": "1234M",
+        "cell_timeout": "unlimited",
+        "mounts": [{"source": str(terminal.folder / "data"), "target": "/data", "mode": "rw"}],
+        "env": {"A": "1"},
+    }
+
+
+def test_jupyter_runs_the_installed_kernel_with_its_settings(terminal):
+    terminal.run("sandbox", "install", "course", "--policy", "strict", program="jupyter")
+    terminal.notebook("a.ipynb", "6 * 7", REFUSED)
+    terminal.run(
+        "execute", "--kernel_name", "course", "--allow-errors", "--inplace", "a.ipynb", program="jupyter"
+    )
+    assert terminal.outputs("a.ipynb") == ["42", "PolicyViolation"]
+
+
+def test_a_shipped_name_starts_from_the_shipped_kernelspec_each_time(terminal):
+    folder = terminal.folder / "prefix/share/jupyter/kernels/sandbox-python"
+    terminal.run("install", "sandbox-python", "--prefix", "prefix", "--memory", "1G")
+    terminal.run("install", "sandbox-python", "--prefix", "prefix", "--cpus", "1")
+    spec, config = read_spec(folder)
+    assert (spec["display_name"], config) == ("Python (sandbox)", {"cpus": "1"})
+
+
+def test_a_place_that_jupyter_does_not_search_is_pointed_out(terminal):
+    assert "JUPYTER_PATH" in terminal.run("install", "course", "--prefix", "prefix").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["course", "--memory", "lots"], "such as 512M"),
+        (["course", "--mounts", "missing"], "does not exist"),
+        (["course", "--policy", "broken.toml"], "broken.toml"),
+        (["course", "--command", "/missing/kernel {connection_file}"], "/missing/kernel"),
+        (["course", "--from", "missing"], "no kernelspec named `missing`"),
+        (["course", "--user", "--sys-prefix"], "only one of"),
+        (["course", "--prefix", "broken.toml"], "Cannot write"),
+        (["../course"], "cannot name a kernelspec"),
+    ],
+)
+def test_nothing_is_written_unless_it_is_valid(terminal, arguments, message):
+    (terminal.folder / "broken.toml").write_text("[[")
+    assert message in terminal.run("install", *arguments, status=2).stderr
+    assert not terminal.kernels.exists()
+
+
+def test_a_plain_kernelspec_is_never_overwritten(terminal):
+    file = terminal.kernelspec("mine", argv=SOMETHING) / "kernel.json"
+    before = file.read_text()
+    assert "jupyter kernelspec remove mine" in terminal.run("install", "mine", status=2).stderr
+    assert file.read_text() == before
+
+
+def test_wrapping_keeps_what_describes_the_kernel(terminal):
+    traits = {"language": "julia", "interrupt_mode": "message", "env": {"THREADS": "2"}}
+    plain = terminal.kernelspec("julia", argv=SOMETHING, metadata={"debugger": True}, **traits)
+    (plain / "logo-64x64.png").write_bytes(b"picture")
+    terminal.run("install", "safe", "--from", "julia")
+    spec, config = read_spec(terminal.kernels / "safe")
+    assert {key: spec[key] for key in traits} == traits
+    assert spec["metadata"]["debugger"] is True
+    assert config == {"command": SOMETHING}
+    assert (terminal.kernels / "safe/logo-64x64.png").read_bytes() == b"picture"
+
+
+def test_wrapping_a_sandboxed_kernel_adds_to_its_settings(terminal):
+    terminal.run("install", "first", "--memory", "1G", "--env", "A=1", "--pass-env", "X")
+    terminal.run("install", "second", "--from", "first", "--env", "B=2", "--pass-env", "Y")
+    _, config = read_spec(terminal.kernels / "second")
+    assert config == {"memory": "1G", "env": {"A": "1", "B": "2"}, "pass_env": ["X", "Y"]}
+
+
+@pytest.mark.slow
+def test_a_wrapped_kernel_runs_in_its_own_environment(terminal):
+    prefix = terminal.root / "other venv"
+    venv.create(prefix, symlinks=True)
+    (packages,) = prefix.glob("lib/python*/site-packages")
+    (packages / "ipykernel.pth").write_text(sysconfig.get_path("purelib"))
+    argv = ["python", "{resource_dir}/launch.py", "-f", "{connection_file}"]
+    plain = terminal.kernelspec("other", prefix / "share/jupyter/kernels", argv=argv)
+    (plain / "launch.py").write_text("from ipykernel.kernelapp import main\nmain()")
+    terminal.run("install", "safe", "--from", plain)
+    terminal.notebook("a.ipynb", "import sys\nprint(sys.prefix)")
+    for kernel in ("safe", plain):
+        terminal.run("run", "a.ipynb", "--kernel", kernel)
+        assert terminal.outputs("a.out.ipynb") == [f"{prefix}\n"]
+
+
+@pytest.mark.slow
+def test_a_wrapped_kernel_of_another_language_runs(terminal):
+    argv = [sys.executable, "-m", "bash_kernel", "-f", "{connection_file}"]
+    terminal.kernelspec("bash", argv=argv, language="bash", env={"PS1": "$"})
+    terminal.run("install", "safe", "--from", "bash")
+    terminal.notebook("a.ipynb", "echo $((6 * 7))")
+    terminal.run("run", "a.ipynb", "--kernel", "safe")
+    assert terminal.outputs("a.out.ipynb") == ["42\n"]
