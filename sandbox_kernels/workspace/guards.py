@@ -230,11 +230,12 @@ def hold_links(rules: Rules, shares: list[Share], hide: Sequence[str]) -> list[s
 
 def occupy_reserved(rules: Rules, shares: list[Share]) -> None:
     """Create, empty, what a guest could otherwise create, so that a mount can cover it."""
-    for path, folder in sorted(rules.reserved.items()):
-        holder = deepest_existing(path)
-        if holder == path or (path in rules.lifted and path not in rules.firm):
-            continue
-        if rules.reach(shares, holder) == Access.WRITE and not create_empty(path, folder=folder):
+    missing = [path for path in rules.reserved if not os.path.lexists(path)]
+    missing = [path for path in missing if path in rules.firm or path not in rules.lifted]
+    for path in sorted(
+        each for each in missing if rules.reach(shares, deepest_existing(each)) == Access.WRITE
+    ):
+        if not create_empty(path, folder=rules.reserved[path]):
             rules.set(deepest_existing(path), Access.READ, firm=True)  # A guest could remove the obstacle.
 
 

@@ -1,0 +1,148 @@
+"""A made-up host, and real sandboxes built from the plans that it gets.
+
+Run as a script, this file stands in for the gateway: it plans, and runs a piece of Python under that plan.
+"""
+
+import contextlib
+import json
+import os
+import site
+import subprocess
+import sys
+import tempfile
+import textwrap
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import sandbox_kernels
+from sandbox_kernels.settings import resolve
+from sandbox_kernels.workspace import prepare
+
+_ACCESS = """
+import json, os, sys
+def access(path):
+    try:
+        if os.path.isdir(path):
+            seen = os.listdir(path) or os.access(path, os.W_OK)
+        else:
+            seen = open(path).close() is None
+    except OSError:
+        seen = False
+    return "none" if not seen else "write" if os.access(path, os.W_OK) else "read"
+print(json.dumps([access(path) for path in %r]))
+"""
+
+
+def plan_for(folder, *, host_environment=True, spec_env=None, session=None, private=(), **settings):
+    return prepare(
+        resolve(str(folder), overrides=settings),
+        folder=str(folder),
+        backend="bubblewrap",
+        host_environment=host_environment,
+        spec_env=spec_env or {},
+        session=session,
+        private=[str(path) for path in private],
+    )
+
+
+def write(path, text="canary"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def link(path, to):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(to)
+    return path
+
+
+def site_of(prefix):
+    return prefix / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+
+
+def lend_packages(site_packages):
+    """Let another environment import what the tests' own can."""
+    folders = [*site.getsitepackages(), str(Path(sandbox_kernels.__file__).parents[1])]
+    write(site_packages / "lent.pth", "\n".join(folders))
+
+
+def make_venv(prefix, *options):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", *options, prefix], check=True)
+    lend_packages(site_of(prefix))
+    return prefix / "bin" / "python"
+
+
+class Host:
+    """`home` is $HOME, `folder` holds the notebook, and `outside` is neither."""
+
+    def __init__(self, root):
+        self.root = root
+        self.home, self.outside = root / "home", root / "outside"
+        self.folder = self.home / "work"
+        self.python = sys.executable
+        for folder in (self.folder, self.outside):
+            folder.mkdir(parents=True)
+
+    def plan(self, folder=None, **options):
+        return plan_for(folder or self.folder, **options)
+
+    def run(self, code, folder=None, *, meanwhile=(), **options):
+        """`meanwhile` are files that the host saves, by rename, once the sandbox runs."""
+        if sys.platform != "linux":
+            pytest.skip("needs bubblewrap")
+        request = [textwrap.dedent(code), folder or self.folder, meanwhile, options]
+        done = subprocess.run(
+            [self.python, "-P", __file__],
+            input=json.dumps(request, default=str),
+            capture_output=True,
+            text=True,
+            cwd="/",
+        )
+        assert done.returncode == 0, done.stderr
+        return SimpleNamespace(**json.loads(done.stdout))
+
+    def check(self, expected, folder=None, **options):
+        """Assert what the guest can do to each path: "write", "read" or "none". Returns the notices."""
+        paths = [str(path) for path in expected]
+        outcome = self.run(_ACCESS % paths, folder, **options)
+        found = dict(zip(paths, json.loads(outcome.output), strict=True))
+        assert found == dict(zip(paths, expected.values(), strict=True)), found
+        return " ".join(outcome.notices)
+
+
+def _main():
+    from sandbox_kernels.linux.confined import Confined
+    from sandbox_kernels.linux.confinement import Confinement
+    from sandbox_kernels.linux.limiter import Limiter
+    from sandbox_kernels.plan import Limits
+
+    code, folder, meanwhile, options = json.load(sys.stdin)
+    prepared = plan_for(folder, **options)
+    plan = prepared.plan
+    program = plan.python if plan.command[0] == "python" else plan.command[0]
+    argv = (program, "-c", "print(flush=True); input()\n" + code)
+    confinement = Confinement(argv, plan.account, plan.mounts, env=plan.python_env + plan.env, cwd=plan.cwd)
+    (guest_in, to_guest), (from_guest, guest_out) = os.pipe(), os.pipe()
+    with (
+        tempfile.TemporaryDirectory() as notes,
+        contextlib.closing(Limiter(Limits(), uuid.uuid4().hex, Path(notes))) as limiter,
+        open(from_guest) as output,
+    ):
+        confined = Confined(confinement, limiter, stdin=guest_in, stdout=guest_out)
+        os.close(guest_out)
+        output.readline()
+        for path in meanwhile:
+            write(Path(path + ".new")).rename(path)
+        os.write(to_guest, b"\n")
+        text = output.read()
+        if confined.wait() != 0:
+            sys.exit(confined.last_words())
+    print(json.dumps({"output": text.strip(), "notices": prepared.notices}))
+
+
+if __name__ == "__main__":
+    _main()
