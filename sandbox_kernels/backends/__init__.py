@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 
-from ..errors import SandboxStartError
 from ..settings import Settings
 from .base import Backend
 
@@ -22,4 +22,7 @@ def choose(settings: Settings) -> Backend:
         return load(settings.backend)
     if sys.platform == "linux" and settings.image is None:
         return load("bubblewrap")
-    raise SandboxStartError("No backend can run an image here.")
+    from ..images import oci
+
+    with contextlib.closing(oci.connect()) as engine:
+        return load(engine.name)

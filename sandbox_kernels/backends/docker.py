@@ -1,0 +1,235 @@
+"""The Docker backend: a container's description, in the words of the Engine API."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import socket
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from docker.errors import APIError, DockerException, NotFound
+
+from ..errors import SandboxStartError
+from ..images.oci.docker import LOST, DockerEngine, reason
+from ..images.oci.engine import LABEL
+from ..text import one_line
+from .oci import relay
+from .oci.backend import ContainerBackend
+from .oci.driver import HOSTNAME, Container, Exit, ProgramMissing, Running, Traits, lacks_program, name_for
+
+_LIMIT_SUPPORT = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
+_ENGINE_GONE = (
+    "The Docker engine stopped while the kernel was running. Start it again (Docker Desktop, or "
+    "`sudo systemctl start docker`), then restart the kernel."
+)
+
+
+class DockerDriver:
+    title = "Docker"
+
+    def __init__(self, address: Mapping[str, str] | None = None) -> None:
+        self.engine = DockerEngine(address)
+        self.address: Mapping[str, str] = self.engine.address
+        self._api = self.engine.api
+        self._events: Any = None
+        self._output: threading.Thread | None = None
+        self._has_volumes = address is not None  # Unknown, when reaping.
+
+    def traits(self) -> Traits:
+        info, url = self.engine.info, urlsplit(self.engine.url)
+        is_socket = url.scheme.endswith("unix")
+        is_desktop = "Docker Desktop" in info.get("OperatingSystem", "")
+        on_linux = sys.platform == "linux"
+        # On Linux, Docker Desktop shares files from a user namespace. Under WSL it binds them plainly.
+        maps_root = self._has_option("rootless") or (is_desktop and "microsoft" not in platform.release())
+        return Traits(
+            kernel_is_ours=on_linux and is_socket and info.get("KernelVersion") == platform.release(),
+            sees_our_files=is_socket
+            or url.scheme == "npipe"
+            or url.hostname in ("localhost", "127.0.0.1", "::1"),
+            caller_is_root_inside=on_linux and maps_root,
+            can_limit=frozenset(name for name, flag in _LIMIT_SUPPORT.items() if info.get(flag)),
+            cpus=info.get("NCPU"),
+            socket=url.path if is_socket else None,
+        )
+
+    def _has_option(self, name: str) -> bool:
+        return any(
+            each.split(",")[0] == f"name={name}" for each in self.engine.info.get("SecurityOptions") or ()
+        )
+
+    def run(self, container: Container, folder: Path) -> Running:
+        runtime = self._runtime(container.runtime)
+        self._has_volumes = bool(container.volumes)
+        with self.engine.asking("create the container"):
+            full_id = self._api.create_container_from_config(self._config(container), container.name)["Id"]
+        with self.engine.asking("start the container"), contextlib.ExitStack() as undo:
+            # The container removes itself, so only its events can tell how it ended.
+            self._events = self._api.events(since=1, filters={"container": full_id}, decode=True)
+            undo.callback(self._stop_listening)
+            streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
+            attached = _plain(self._api.attach_socket(full_id, streams))
+            undo.callback(attached.close)
+            self._start(full_id)
+            state = {}
+            with contextlib.suppress(NotFound):
+                state = self._api.inspect_container(full_id)["State"]
+            undo.pop_all()
+        link, ours = socket.socketpair()
+        running = Running(link, full_id, state.get("Pid", 0), runtime)
+        self._relay(attached, ours, running)
+        return running
+
+    def _runtime(self, name: str | None) -> str:
+        known = self.engine.info.get("Runtimes") or {}
+        if name and name not in known and not name.startswith("io.containerd."):
+            fix = (
+                "Install gVisor, run `sudo runsc install` and restart Docker" if name == "runsc" else "Add it"
+            )
+            raise SandboxStartError(
+                f"Docker has no runtime named `{one_line(name)}`; it has {', '.join(sorted(known))}. {fix}, or "
+                "change the `runtime` setting."
+            )
+        name = name or self.engine.info.get("DefaultRuntime", "")
+        return f"{name} {Path(known.get(name, {}).get('path', '')).name}"
+
+    def _start(self, full_id: str) -> None:
+        try:
+            self._api.start(full_id)
+        except APIError as error:
+            if lacks_program(reason(error)):
+                raise ProgramMissing from None
+            raise
+
+    def _config(self, container: Container) -> dict[str, Any]:
+        return {
+            "Image": container.image,
+            "Entrypoint": container.argv[:1],
+            "Cmd": container.argv[1:],
+            "Env": [f"{name}={value}" for name, value in container.env.items()],
+            "User": f"{container.uid}:{container.gid}",
+            "WorkingDir": "/",
+            "Hostname": HOSTNAME,
+            "Labels": {LABEL: container.id},
+            "Healthcheck": {"Test": ["NONE"]},
+            "StopSignal": "SIGKILL",
+            # With StdinOnce, the agent's input closes when our connection does.
+            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+            "HostConfig": self._isolation(container) | self._resources(container) | _mounts(container),
+        }
+
+    def _isolation(self, container: Container) -> dict[str, Any]:
+        options = ["no-new-privileges", f"seccomp={container.seccomp.read_text()}"]
+        if container.binds and self._has_option("selinux"):
+            options.append("label=disable")  # The alternative is to relabel the caller's files.
+        return {
+            "NetworkMode": "none",
+            "IpcMode": "private",
+            "CgroupnsMode": "private",
+            "UsernsMode": "host"
+            if self._has_option("userns")
+            else "",  # Else files would not be the caller's.
+            "CapDrop": ["ALL"],
+            "SecurityOpt": options,
+            "ReadonlyRootfs": True,
+            "Init": False,  # The agent is the init. A guest could stop any other process.
+            "LogConfig": {"Type": "none"},
+            "AutoRemove": True,
+            "Runtime": container.runtime or "",
+        }
+
+    def _resources(self, container: Container) -> dict[str, Any]:
+        limits = container.limits
+        return {
+            "Memory": limits.memory or 0,
+            "MemorySwap": limits.memory or 0,  # Memory and swap together, so none is left for swap.
+            "NanoCpus": round((limits.cpus or 0) * 1e9),
+            "PidsLimit": limits.pids or -1,
+            "ShmSize": limits.memory or self.engine.info["MemTotal"],
+        }
+
+    def _relay(self, attached: socket.socket, ours: socket.socket, running: Running) -> None:
+        def send() -> None:
+            relay.copy(ours.recv, attached.sendall)
+
+        def finish() -> None:
+            with ours, contextlib.closing(attached):
+                with contextlib.suppress(OSError):
+                    ours.shutdown(socket.SHUT_RDWR)
+                sender.join()
+
+        sender = relay.in_thread(send, lambda: attached.shutdown(socket.SHUT_WR))
+        self._output = relay.in_thread(lambda: relay.split(attached.recv, ours, running.errors), finish)
+
+    def wait(self) -> Exit:
+        seen: dict[str, Mapping[str, str]] = {}
+        with contextlib.suppress(DockerException, AttributeError, ValueError, *LOST):
+            for event in self._events:
+                seen[event["Action"]] = event["Actor"]["Attributes"]
+                if "destroy" in seen:
+                    break
+        if self._output:
+            self._output.join(2)
+        if "die" not in seen:
+            return Exit(trouble=_ENGINE_GONE)
+        trouble = ""
+        if "kill" in seen:
+            trouble = (
+                "Docker stopped the container: someone ran `docker stop`, or the engine is shutting down."
+            )
+        return Exit(int(seen["die"]["exitCode"]), "oom" in seen, trouble)
+
+    def remove(self, sandbox_id: str) -> None:
+        name = name_for(sandbox_id)
+        with self.engine.asking("remove the container"):
+            with contextlib.suppress(NotFound):
+                try:
+                    self._api.remove_container(name, v=True, force=True)
+                except APIError as error:
+                    if error.status_code != 409:  # It is removing itself.
+                        raise
+                    self._api.wait(name, timeout=60, condition="removed")
+            if self._has_volumes:
+                for volume in self._api.volumes({"label": f"{LABEL}={sandbox_id}"})["Volumes"] or ():
+                    with contextlib.suppress(NotFound):
+                        self._api.remove_volume(volume["Name"])
+
+    def _stop_listening(self) -> None:
+        if self._events is not None:
+            with contextlib.suppress(DockerException, AttributeError, OSError):
+                self._events.close()
+
+    def close(self) -> None:
+        self._stop_listening()
+        self.engine.close()
+
+
+def _mounts(container: Container) -> dict[str, Any]:
+    mounts: list[dict[str, Any]] = [
+        {"Type": "bind", "Source": bind.source, "Target": bind.target, "ReadOnly": not bind.writable}
+        for bind in container.binds
+    ]
+    for number, target in enumerate(container.volumes):  # Only a volume with a name can be read-only.
+        volume = {"Source": f"{container.name}-{number}", "VolumeOptions": {"Labels": {LABEL: container.id}}}
+        mounts.append({"Type": "volume", "Target": target, "ReadOnly": True, **volume})
+    size = f",size={container.limits.disk}" if container.limits.disk else ""
+    options = f"exec,nosuid,nodev,uid={container.uid},gid={container.gid}{size}"
+    return {"Mounts": mounts, "Tmpfs": dict.fromkeys(container.scratch, options)}
+
+
+def _plain(attached: Any) -> socket.socket:
+    """The SDK gives a Unix or TCP socket in a file's wrapper, and the other kinds as they are."""
+    inner: socket.socket = attached._sock if type(attached).__name__ == "SocketIO" else attached
+    if type(inner) is socket.socket:
+        inner = inner.dup()
+        attached._response.close()
+    inner.settimeout(None)
+    return inner
+
+
+BACKEND = ContainerBackend("docker", DockerDriver)

@@ -1,0 +1,154 @@
+"""From a plan to a running container."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from ...errors import SandboxError, SandboxStartError
+from ...guest.bundle import BOOT
+from ...images.oci.engine import Image, Patience
+from ...images.oci.recipes import DEFAULT_IMAGE, ensure
+from ...plan import HOME, Limits, Mount, Plan
+from ..base import Launch
+from . import files, remains
+from .driver import Container, Driver, ProgramMissing, Running, Traits
+from .instance import ContainerInstance, is_gvisor
+from .profile import profile
+
+_INTERPRETERS = ("python3", "python")
+_GVISOR_OWN_TASKS = 512
+
+
+class ContainerBackend:
+    runs_host_environment = False
+
+    def __init__(self, name: str, connect: Callable[[Mapping[str, str] | None], Driver]) -> None:
+        self.name = name
+        self._connect = connect
+
+    def fetch(self, image: str | None, progress: Callable[[str], None]) -> None:
+        """Pull or build an image now, so that the first start does not have to."""
+        with contextlib.closing(self._connect(None)) as driver:
+            ensure(driver.engine, image or DEFAULT_IMAGE, Patience(progress))
+
+    def start(self, plan: Plan, launch: Launch) -> ContainerInstance:
+        try:
+            return self._start(plan, launch)
+        except OSError as error:
+            raise SandboxStartError(f"Cannot prepare the container: {error}") from None
+
+    def reap(self, folder: Path) -> None:
+        remains.reap(folder, self._connect)
+
+    def _start(self, plan: Plan, launch: Launch) -> ContainerInstance:
+        patience = Patience(launch.progress, launch.deadline, launch.cancelled)
+        with contextlib.ExitStack() as stack:
+            driver = stack.enter_context(contextlib.closing(self._connect(None)))
+            traits = driver.traits()
+            image = ensure(driver.engine, plan.image or DEFAULT_IMAGE, patience)
+            patience.check("starting the container")
+            note = remains.Note(launch.id, driver.address)
+            note.write(launch.folder)
+            stack.callback(remains.Warden(self.name, launch.folder).dismiss)
+            stack.callback(_clean_up, note, launch.folder, driver)
+            with _described(plan, launch, image, traits, note) as container:
+                running = _run(driver, container, plan.image or DEFAULT_IMAGE, launch.folder)
+            stack.callback(running.link.close)
+            if traits.kernel_is_ours and remains.holds(running.pid, running.full_id):
+                note.pid, note.full_id = running.pid, running.full_id
+            note.write(launch.folder)
+            patience.check("starting the container")
+            release = stack.pop_all().close
+        return ContainerInstance(driver, running, plan.limits, is_local=bool(note.pid), release=release)
+
+
+def _clean_up(note: remains.Note, folder: Path, driver: Driver) -> None:
+    with contextlib.suppress(SandboxError, OSError):  # The note stays, for `reap`.
+        remains.remove(note, folder, driver)
+    shutil.rmtree(folder / "container", ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _described(
+    plan: Plan, launch: Launch, image: Image, traits: Traits, note: remains.Note
+) -> Iterator[Container]:
+    """The container that the plan calls for. It can be started only inside the `with` block."""
+    uid, gid, is_mapped = _identity(plan, traits)
+    mounts = files.arrange(plan, traits, uid, gid)
+    (folder := launch.folder / "container").mkdir()
+    (folder / "seccomp.json").write_text(json.dumps(profile()))
+    runtime = dict(plan.options).get("runtime")
+    shared = [mount for mount in mounts if mount.kind in files.FROM_HOST] if is_mapped else []
+    with _staged(shared, uid, traits, note, launch.folder) as places:
+        yield Container(
+            id=launch.id,
+            image=image.id,
+            argv=(),
+            env={"HOME": HOME, **dict(plan.python_env)},
+            uid=uid,
+            gid=gid,
+            binds=files.binds(mounts, folder, places),
+            scratch=tuple(mount.target for mount in mounts if mount.kind == "scratch"),
+            volumes=tuple({os.path.normpath(each) for each in image.volumes} - {m.target for m in mounts}),
+            limits=_within_reach(plan.limits, traits, runtime),
+            seccomp=folder / "seccomp.json",
+            runtime=runtime,
+        )
+
+
+def _identity(plan: Plan, traits: Traits) -> tuple[int, int, bool]:
+    """The uid and gid inside, and whether mounts must be mapped for the caller's files to be theirs."""
+    if traits.caller_is_root_inside:
+        return 0, 0, False
+    if traits.kernel_is_ours and sys.platform == "linux":
+        from ...linux.host import choose_host_id
+
+        if unused := choose_host_id():
+            return unused, unused, True
+    return plan.account.uid, plan.account.gid, False
+
+
+@contextlib.contextmanager
+def _staged(
+    mounts: list[Mount], uid: int, traits: Traits, note: remains.Note, folder: Path
+) -> Iterator[dict[str, str]]:
+    if not mounts:
+        yield {}
+        return
+    from .stage import staged
+
+    note.staging = True
+    note.write(folder)
+    with staged(note.id, mounts, uid, traits.socket) as places:
+        yield places
+    note.staging = False
+
+
+def _within_reach(limits: Limits, traits: Traits, runtime: str | None) -> Limits:
+    """Leave out what the engine would refuse. `limits_in_force` then finds it missing, and the user is told."""
+    if limits.cpus and traits.cpus:
+        limits = dataclasses.replace(limits, cpus=min(limits.cpus, traits.cpus))
+    if limits.pids and is_gvisor(runtime):
+        # gVisor dies when it cannot make a thread. It bounds its guest itself, and this is only a backstop.
+        limits = dataclasses.replace(limits, pids=min(3 * limits.pids + _GVISOR_OWN_TASKS, 1 << 22))
+    beyond = {"memory", "cpus", "pids"} - traits.can_limit
+    return dataclasses.replace(limits, **dict.fromkeys(beyond))  # type: ignore[arg-type]
+
+
+def _run(driver: Driver, container: Container, image: str, folder: Path) -> Running:
+    for python in _INTERPRETERS:
+        try:
+            return driver.run(dataclasses.replace(container, argv=(python, "-c", BOOT)), folder)
+        except ProgramMissing:
+            driver.remove(container.id)
+    raise SandboxStartError(
+        f"The image `{image}` has no `python3` or `python` on its PATH. Whatever its kernel's language, an "
+        "image needs Python 3.9 or later and pyzmq for the sandbox's agent (on Debian, `python3-zmq`)."
+    )

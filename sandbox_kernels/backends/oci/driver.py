@@ -1,0 +1,119 @@
+"""A container as data, and what each engine's driver does with it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ...errors import SandboxStartError
+from ...images.oci.engine import Engine
+from ...plan import Limits
+from ...text import Tail
+
+HOSTNAME = "sandbox"
+
+
+class ProgramMissing(SandboxStartError):
+    """The image lacks the first word of `Container.argv`."""
+
+
+@dataclass(frozen=True)
+class Bind:
+    target: str
+    source: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class Container:
+    """All that varies. Each has no network, capabilities, new privileges, log or writable root."""
+
+    id: str
+    image: str
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    uid: int
+    gid: int
+    binds: tuple[Bind, ...]
+    scratch: tuple[str, ...]
+    """Where to mount a tmpfs of `limits.disk` bytes."""
+    volumes: tuple[str, ...]
+    """The image's VOLUME folders. Left alone, each would be writable disk space with no bound."""
+    limits: Limits
+    seccomp: Path
+    runtime: str | None
+
+    @property
+    def name(self) -> str:
+        return name_for(self.id)
+
+
+def name_for(sandbox_id: str) -> str:
+    return f"sandbox-kernels-{sandbox_id}"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What about an engine changes the container that it is asked for."""
+
+    kernel_is_ours: bool
+    """It runs on this machine's own kernel, not in a VM or elsewhere."""
+    sees_our_files: bool = True
+    caller_is_root_inside: bool = False
+    """Only the container's uid 0 stands for the caller, who is not root."""
+    can_limit: frozenset[str] = frozenset({"memory", "cpus", "pids"})
+    cpus: int | None = None
+    socket: str | None = None
+    """Its Unix socket, which no guest may reach."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    status: int | None = None
+    """As a shell gives it: above 128 for a signal."""
+    met_memory_limit: bool = False
+    trouble: str = ""
+    """What the engine or its administrator did to the container, if that is why it ended."""
+
+
+@dataclass
+class Running:
+    link: socket.socket
+    """The first process's standard input and output."""
+    full_id: str
+    pid: int
+    """Where the engine runs."""
+    runtime: str
+    errors: Tail = field(default_factory=Tail)
+
+
+class Driver(Protocol):
+    """A connection to an engine, for one container."""
+
+    title: str
+    address: Mapping[str, str]
+    """Given to the constructor, it leads to the same engine."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def traits(self) -> Traits: ...
+
+    def run(self, container: Container, folder: Path) -> Running:
+        """Returns once the mounts are made. After a `SandboxStartError`, the caller must `remove`."""
+
+    def wait(self) -> Exit:
+        """Block until the container has ended or the engine has gone. Never raises."""
+
+    def remove(self, sandbox_id: str) -> None:
+        """Kill and remove the container, if there is one. Raises `SandboxStartError` if it may remain."""
+
+    def close(self) -> None: ...
+
+
+def lacks_program(complaint: str) -> bool:
+    """Recognise the words of runc, crun and runsc."""
+    return "$PATH" in complaint or "error finding executable" in complaint

@@ -1,0 +1,153 @@
+"""The plan's view of files, in the two kinds of mount that every engine has: a bind and a tmpfs."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from ...errors import SandboxStartError
+from ...plan import HOME, SCRATCH, Mount, Plan
+from ...text import one_line
+from .driver import HOSTNAME, Bind, Traits
+
+FROM_HOST = ("ro", "rw")
+
+
+def arrange(plan: Plan, traits: Traits, uid: int, gid: int) -> list[Mount]:
+    """One mount for each target. Makes the mount points that the engine would make as root in our folders."""
+    if not traits.sees_our_files:
+        if shared := next((mount for mount in plan.mounts if mount.kind in FROM_HOST), None):
+            raise SandboxStartError(
+                f"The engine runs on another machine, so it cannot mount {one_line(shared.source)}. Set "
+                "`workspace_mode` to `discard` or `empty`, with no `mounts` or `protect`, or use a local engine."
+            )
+        return [Mount("scratch", SCRATCH), *(mount for mount in plan.mounts if mount.kind == "scratch")]
+    topmost: dict[str, Mount] = {}
+    for mount in (Mount("scratch", SCRATCH), *_generated(plan.account.name, uid, gid), *plan.mounts):
+        if mount.kind in FROM_HOST:
+            _check_source(mount.source)
+        if _has_mount_point(mount, _holder(mount.target, topmost)):
+            topmost[mount.target] = mount
+    if traits.kernel_is_ours:
+        topmost |= {mount.target: mount for mount in _lower_file_systems(topmost)}
+    if traits.socket:
+        socket = os.path.realpath(traits.socket)
+        topmost |= {target: Mount("hide-file", target) for target in _seen_at(socket, topmost)}
+    return sorted(topmost.values(), key=lambda mount: mount.target.count("/"))
+
+
+def binds(mounts: list[Mount], folder: Path, staged: dict[str, str]) -> tuple[Bind, ...]:
+    """Masks and generated files are stand-ins, made in `folder`. `staged` replaces the host's paths."""
+    found: dict[str, Bind] = {}
+    topmost = {mount.target: mount for mount in mounts}
+    for number, mount in enumerate(mounts):
+        holder = _holder(posixpath.dirname(mount.target), topmost)
+        if holder and holder.kind == "hide-dir":
+            _make(Path(found[holder.target].source, posixpath.relpath(mount.target, holder.target)), mount)
+        if mount.kind in FROM_HOST:
+            found[mount.target] = Bind(
+                mount.target, staged.get(mount.source, mount.source), mount.kind == "rw"
+            )
+        elif mount.kind != "scratch":
+            found[mount.target] = Bind(mount.target, str(_stand_in(folder / str(number), mount)))
+    return tuple(found.values())
+
+
+def _generated(name: str, uid: int, gid: int) -> list[Mount]:
+    """The image does not know our user, and the engines would copy the host's name servers and hosts."""
+    users = (
+        f"{name}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n"
+    )
+    return [
+        Mount("text", "/etc/passwd", users),
+        Mount("text", "/etc/group", f"{name}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n"),
+        Mount("text", "/etc/hosts", f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"),
+        Mount("text", "/etc/resolv.conf", ""),
+    ]
+
+
+def _holder(target: str, topmost: dict[str, Mount]) -> Mount | None:
+    """The mount in which `target` lies."""
+    places = (target, *map(str, PurePosixPath(target).parents))
+    return next((topmost[place] for place in places if place in topmost), None)
+
+
+def _check_source(path: str) -> None:
+    if os.path.normcase(os.path.realpath(path)) != os.path.normcase(path):
+        raise SandboxStartError(
+            f"Cannot mount {one_line(path)}: a symbolic link leads to it, which a sandbox could have made. "
+            "Check where it leads, then remove it or name the real path."
+        )
+
+
+def _has_mount_point(mount: Mount, holder: Mount | None) -> bool:
+    """False for the mask of something that has since gone."""
+    if holder is None or holder.kind not in FROM_HOST:
+        return True
+    path = os.path.normpath(os.path.join(holder.source, posixpath.relpath(mount.target, holder.target)))
+    _check_source(path)
+    if os.path.exists(path):
+        return True
+    if mount.kind in ("hide-dir", "hide-file"):
+        return False
+    if holder.kind != "rw" or mount.source == path:
+        raise SandboxStartError(
+            f"Cannot mount anything on {one_line(mount.target)}: it does not exist. Create {one_line(path)}, "
+            "or choose another target."
+        )
+    _make(Path(path), mount)
+    return True
+
+
+def _make(path: Path, mount: Mount) -> None:
+    """An empty file or folder for `mount` to cover, which any uid can reach."""
+    is_file = mount.kind in ("hide-file", "text") or (
+        mount.kind in FROM_HOST and not os.path.isdir(mount.source)
+    )
+    for place in reversed((path, *path.parents)):
+        if not os.path.lexists(place):
+            if place == path and is_file:
+                place.touch()
+            else:
+                place.mkdir()
+                place.chmod(0o755)
+
+
+def _stand_in(path: Path, mount: Mount) -> Path:
+    _make(path, mount)
+    if mount.kind == "text":
+        path.write_bytes(mount.source.encode())
+        path.chmod(0o644)
+    elif mount.kind == "hide-file" and os.name == "posix":
+        path.chmod(0)
+    return path
+
+
+def _seen_at(path: str, topmost: dict[str, Mount]) -> Iterator[str]:
+    """Where the guest would find one of the host's paths."""
+    for mount in topmost.values():
+        if mount.kind in FROM_HOST and Path(path).is_relative_to(mount.source):
+            target = posixpath.normpath(posixpath.join(mount.target, os.path.relpath(path, mount.source)))
+            if _holder(target, topmost) is mount:
+                yield target
+
+
+def _lower_file_systems(topmost: dict[str, Mount]) -> Iterator[Mount]:
+    """Most engines leave a file system writable if it is mounted inside a read-only bind."""
+    import psutil
+
+    for point in {each.mountpoint for each in psutil.disk_partitions(all=True)}:
+        for target in _seen_at(point, topmost):
+            holder = _holder(target, topmost)
+            if holder and holder.kind == "ro" and target not in topmost and _is_reachable(point):
+                yield Mount("ro", target, point)
+
+
+def _is_reachable(path: str) -> bool:
+    try:
+        return not stat.S_ISLNK(os.lstat(path).st_mode)
+    except OSError:
+        return False

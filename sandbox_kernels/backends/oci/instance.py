@@ -1,0 +1,100 @@
+"""A running container."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...guest import vitals
+from ...plan import Limits
+from ..base import Ending, Enforced, Usage
+from .driver import Driver, Running
+
+_SIGKILL = 9
+
+
+def is_gvisor(runtime: str | None) -> bool:
+    return any(word in (runtime or "") for word in ("runsc", "gvisor"))
+
+
+class ContainerInstance:
+    def __init__(
+        self, driver: Driver, running: Running, limits: Limits, *, is_local: bool, release: Callable[[], None]
+    ) -> None:
+        """`release` removes the container. `is_local` says that `running.pid` is a process of this machine."""
+        self._driver = driver
+        self._running = running
+        self._limits = limits
+        self._release = release
+        self._gvisor = is_gvisor(running.runtime)
+        self._cgroups: Mapping[str, Path] = {}
+        if is_local:
+            from ...linux.hierarchy import folders_of
+
+            self._cgroups = folders_of(running.pid)
+        self._lock = threading.Lock()
+        self._destroyed = False
+        self.isolation = f"{driver.title} container" + (" under gVisor" if self._gvisor else "")
+        self.rlimits = {"RLIMIT_CORE": 0}
+        if self._gvisor and limits.pids:
+            self.rlimits["RLIMIT_NPROC"] = limits.pids
+
+    def connect(self) -> socket.socket:
+        return self._running.link
+
+    def wait(self) -> Ending:
+        ended = self._driver.wait()
+        status = 128 - ended.status if ended.status is not None and ended.status > 128 else ended.status
+        if self._destroyed:
+            return Ending(status, detail=str(self._running.errors))
+        # gVisor is several processes, and the one that the limit kills need not be the one with the status.
+        out_of_memory = ended.met_memory_limit and (status == -_SIGKILL or (self._gvisor and status != 0))
+        trouble = ended.trouble
+        if status == -_SIGKILL and not out_of_memory and not trouble:
+            trouble = f"The container was killed from outside, as by `{self._driver.engine.name} kill`."
+        detail = "\n".join(filter(None, (str(self._running.errors), trouble)))
+        return Ending(status, out_of_memory and not trouble, detail)
+
+    def _from_host(self) -> dict[str, float]:
+        folders = self._cgroups
+        return vitals.read_cgroup(
+            lambda controller: str(folders[controller]) if controller in folders else None
+        )
+
+    def usage(self) -> Usage:
+        found = self._from_host()
+        names = {each.name for each in dataclasses.fields(Usage)}
+        if self._gvisor:  # The host counts gVisor's own threads.
+            names -= {"pids", "forks_refused"}
+        known: dict[str, Any] = {name: found[name] for name in names if name in found}
+        return Usage(**known)
+
+    def limits_in_force(self, inside: Mapping[str, float]) -> Mapping[str, Enforced]:
+        """Go by what was read, never by what the engine accepted: a rootless one may ignore a limit."""
+        found, means = dict(inside), {"memory": "cgroup", "cpus": "cgroup", "pids": "cgroup", "disk": "tmpfs"}
+        if self._gvisor:  # Its guests see made-up cgroups.
+            host = self._from_host()
+            found = {name: host[name] for name in ("memory_limit", "cpus_limit") if name in host}
+            found |= {"disk_limit": inside.get("disk_limit", 0), "pids_limit": inside.get("nproc_limit", 0)}
+            means["pids"] = "gVisor"
+        enforced = {}
+        for name, by in means.items():
+            asked, value = getattr(self._limits, name), found.get(f"{name}_limit")
+            page = 65536 if name == "disk" else 0  # A tmpfs rounds its size up.
+            if asked and value and value <= asked + page + 1e-6:
+                enforced[name] = Enforced(value, by)
+        return enforced
+
+    def destroy(self) -> None:
+        with self._lock:
+            if self._destroyed:
+                return
+            self._destroyed = True
+            with contextlib.suppress(OSError):
+                self._running.link.shutdown(socket.SHUT_RDWR)
+            self._release()

@@ -1,0 +1,211 @@
+"""The Podman backend: a container's description, in the words of the `podman` command."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import SandboxStartError
+from ..images.oci.engine import LABEL
+from ..images.oci.podman import PodmanEngine
+from .oci import relay
+from .oci.backend import ContainerBackend
+from .oci.driver import HOSTNAME, Container, Exit, ProgramMissing, Running, Traits, lacks_program, name_for
+
+_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "pids": "pids"}
+_ISOLATION = (
+    *("--network=none", "--ipc=private", "--pid=private", "--uts=private", "--cgroupns=private"),
+    *("--cap-drop=all", "--security-opt=no-new-privileges", "--read-only", "--read-only-tmpfs=false"),
+    *("--image-volume=ignore", "--log-driver=none", "--no-healthcheck", "--no-hosts", "--systemd=false"),
+    *("--env-host=false", "--http-proxy=false", "--sdnotify=ignore", "--stop-signal=SIGKILL"),
+    "--init=false",  # The agent is the init. A guest could stop any other process.
+)
+
+
+class PodmanDriver:
+    title = "Podman"
+
+    def __init__(self, address: Mapping[str, str] | None = None) -> None:
+        self.engine = PodmanEngine(address)
+        self.address: Mapping[str, str] = self.engine.address
+        self._is_remote = sys.platform != "linux" or any(
+            self.address.get(name) for name in ("CONTAINER_HOST", "CONTAINER_CONNECTION")
+        )
+        self._is_rootless = False
+        self._name = ""
+        self._client: subprocess.Popen[bytes] | None = None
+        self._errors: threading.Thread | None = None
+
+    def traits(self) -> Traits:
+        if not self._is_remote and os.geteuid() == 0:
+            return Traits(kernel_is_ours=True, cpus=os.cpu_count())
+        host = self.engine.describe()
+        self._is_rootless = host["security"]["rootless"]
+        self._is_remote = host["serviceIsRemote"]
+        offered = host.get("cgroupControllers") or ()
+        url = self.address.get("CONTAINER_HOST", "")
+        is_local = sys.platform == "linux" and (not self._is_remote or url.startswith("unix:"))
+        return Traits(
+            kernel_is_ours=is_local,
+            sees_our_files=is_local or sys.platform != "linux",  # A `podman machine` shares the home folder.
+            can_limit=frozenset(name for name, controller in _CONTROLLERS.items() if controller in offered),
+            cpus=host["cpus"],
+            socket=host.get("remoteSocket", {}).get("path", "").removeprefix("unix://") if is_local else None,
+        )
+
+    def run(self, container: Container, folder: Path) -> Running:
+        if container.runtime and self._is_remote:
+            raise SandboxStartError(
+                "A Podman machine or service cannot be told which `runtime` to use. Leave the setting out, "
+                "and choose the runtime in that engine's containers.conf."
+            )
+        self._name, cwd = container.name, str(folder)  # conmon leaves a file there when memory runs out.
+        self.engine.ask("create the container", "create", *self._options(container), cwd=cwd)
+        mounted = self.engine.run("init", *self._own_mounts_only(), self._name, cwd=cwd)
+        if mounted.returncode:
+            if lacks_program(mounted.stderr):
+                raise ProgramMissing
+            raise self.engine.failure("start the container", mounted.stderr)
+        found = self._inspect()
+        link, ours = socket.socketpair()
+        running = Running(link, found["Id"], found["State"]["Pid"], found["OCIRuntime"])
+        self._attach(ours, running, cwd)
+        return running
+
+    def _own_mounts_only(self) -> list[str]:
+        """Red Hat's mounts.conf would add the host's subscription keys."""
+        return [] if self._is_remote else [f"--default-mounts-file={os.devnull}"]
+
+    def _options(self, container: Container) -> Iterator[str]:
+        yield from _ISOLATION
+        yield from ("--interactive", "--pull=never", "--workdir=/", f"--hostname={HOSTNAME}")
+        yield from (f"--name={container.name}", f"--label={LABEL}={container.id}")
+        yield from (f"--user={container.uid}:{container.gid}", f"--security-opt=seccomp={container.seccomp}")
+        yield f"--userns={self._user_namespace(container)}"
+        if container.binds:
+            yield "--security-opt=label=disable"  # The alternative is to relabel the caller's files.
+        if container.runtime:
+            yield f"--runtime={container.runtime}"
+        yield from (f"--env={name}={value}" for name, value in container.env.items())
+        yield from self._resources(container)
+        yield from _mounts(container)
+        yield from (f"--entrypoint={json.dumps(container.argv)}", container.image)
+
+    def _user_namespace(self, container: Container) -> str:
+        if not self._is_rootless:
+            return "host"
+        return f"keep-id:uid={container.uid},gid={container.gid}" if self._is_remote else "keep-id"
+
+    def _resources(self, container: Container) -> Iterator[str]:
+        import psutil
+
+        limits = container.limits
+        if limits.memory:
+            yield from (f"--memory={limits.memory}", f"--memory-swap={limits.memory}")
+        if limits.cpus:
+            yield f"--cpus={limits.cpus}"
+        yield f"--pids-limit={limits.pids or 0}"
+        yield f"--shm-size={limits.memory or psutil.virtual_memory().total}"
+
+    def _inspect(self) -> dict[str, Any]:
+        found: list[dict[str, Any]] = json.loads(
+            self.engine.ask("look at the container", "container", "inspect", self._name)
+        )
+        return found[0]
+
+    def _attach(self, ours: socket.socket, running: Running, cwd: str) -> None:
+        words = ("start", "--attach", "--interactive", "--sig-proxy=false", "--detach-keys=", self._name)
+        if sys.platform == "win32":
+            self._client = _through_pipes(self.engine, words, ours)
+        else:
+            with ours:
+                self._client = self.engine.spawn(
+                    *words, stdin=ours, stdout=ours, stderr=subprocess.PIPE, cwd=cwd
+                )
+        errors = self._client.stderr
+        assert errors
+        self._errors = relay.in_thread(
+            lambda: relay.copy(lambda size: os.read(errors.fileno(), size), running.errors.add), errors.close
+        )
+
+    def wait(self) -> Exit:
+        assert self._client and self._errors
+        status = self._client.wait()
+        self._errors.join(2)
+        if status < 0:
+            return Exit(
+                trouble="The `podman` process that held the container was killed. Restart the kernel."
+            )
+        if status in (0, 1):
+            return Exit(status)
+        try:
+            state = self._inspect()["State"]
+        except SandboxStartError as error:
+            return Exit(status, trouble=f"The container was removed, or its engine has gone. {error}")
+        if state["Running"] or state["ExitCode"] < 0:
+            return Exit(trouble="Podman lost hold of the container: its `conmon` died. Restart the kernel.")
+        return Exit(state["ExitCode"], state["OOMKilled"])
+
+    def remove(self, sandbox_id: str) -> None:
+        words = ("rm", "--force", "--time=0", "--ignore", "--volumes", name_for(sandbox_id))
+        if self.engine.run(*words).returncode:  # It fails for a container that is paused or has just died.
+            self.engine.run("unpause", name_for(sandbox_id))
+            self.engine.ask("remove the container", *words)
+
+    def close(self) -> None:
+        if self._client:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._client.wait(2)
+            self._client.kill()
+            self._client.wait()
+
+
+def _mounts(container: Container) -> Iterator[str]:
+    for bind in container.binds:
+        yield _mount(
+            "type=bind", f"src={bind.source}", f"dst={bind.target}", *([] if bind.writable else ["ro"])
+        )
+    size = [f"tmpfs-size={container.limits.disk}"] if container.limits.disk else []
+    for target in container.scratch:
+        yield _mount("type=tmpfs", f"dst={target}", "notmpcopyup", "U=true", *size)
+
+
+def _mount(*fields: str) -> str:
+    """Podman reads the fields as CSV, so a path may hold commas and quotes."""
+    line = io.StringIO()
+    csv.writer(line).writerow(fields)
+    return "--mount=" + line.getvalue().removesuffix("\r\n")
+
+
+def _through_pipes(
+    engine: PodmanEngine, words: tuple[str, ...], ours: socket.socket
+) -> subprocess.Popen[bytes]:
+    """For Windows, where a process cannot have a socket as its standard input."""
+    client = engine.spawn(*words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    into, out = client.stdin, client.stdout
+    assert into and out
+
+    def write(data: bytes) -> None:
+        into.write(data)
+        into.flush()
+
+    def finish() -> None:
+        with out, ours:
+            ours.shutdown(socket.SHUT_RDWR)
+
+    relay.in_thread(lambda: relay.copy(ours.recv, write), into.close)
+    relay.in_thread(lambda: relay.copy(lambda size: os.read(out.fileno(), size), ours.sendall), finish)
+    return client
+
+
+BACKEND = ContainerBackend("podman", PodmanDriver)

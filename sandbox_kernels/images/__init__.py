@@ -1,0 +1,1 @@
+"""What guests boot from: OCI images, and the boot files of microVMs."""

@@ -1,0 +1,217 @@
+"""A Docker engine's images, through its SDK."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, cast
+
+import requests
+import urllib3
+from docker.errors import APIError, DockerException, NotFound
+
+from ...errors import SandboxStartError
+from ...text import Tail, format_size, one_line
+from . import discovery
+from .engine import LABEL, Build, EngineUnavailable, Image, Patience, build_failure, pull_failure
+
+LOST = (OSError, urllib3.exceptions.HTTPError)
+"""What the SDK raises when a connection breaks. `requests` derives its errors from `OSError`."""
+
+Record = dict[str, Any]
+_STEP_RESULT = re.compile(r" ---> (Running in )?([0-9a-f]{12})\n")
+
+
+class DockerEngine:
+    name = "docker"
+
+    def __init__(self, address: Mapping[str, str] | None = None) -> None:
+        self.address = dict(address or discovery.locate())
+        self.api: Any  # Its stubs leave much of it untyped.
+        self.api, self.url = discovery.connect(self.address)
+        with self.asking("describe itself"):
+            self.info: Record = self.api.info()
+        if "BuildahVersion" in self.info:
+            raise EngineUnavailable(
+                f"The engine at {one_line(self.url)} is Podman. Set `backend` to `podman`."
+            )
+        if self.info.get("OSType") != "linux":
+            raise EngineUnavailable(
+                "The Docker engine runs Windows containers. Switch it to Linux containers."
+            )
+
+    @contextlib.contextmanager
+    def asking(self, to: str) -> Iterator[None]:
+        """Turn the SDK's errors into ours."""
+        try:
+            yield
+        except DockerException as error:
+            raise SandboxStartError(f"Docker could not {to}: {one_line(reason(error), 800)}") from None
+        except LOST as error:
+            raise discovery.unavailable(self.url, error) from None
+
+    def inspect(self, image: str) -> Image | None:
+        with self.asking(f"look up the image `{image}`"), contextlib.suppress(NotFound):
+            return Image.from_inspection(self.api.inspect_image(image))
+        return None
+
+    def pull(self, image: str, patience: Patience) -> None:
+        meter = _PullMeter(image, patience)
+        failure = self._follow(
+            lambda api: api.pull(image, stream=True, decode=True), meter.add, patience, f"pulling `{image}`"
+        )
+        if failure:
+            raise pull_failure(self.name, image, failure)
+
+    def build(self, build: Build, patience: Patience) -> None:
+        tail = Tail(2000)
+        layers: list[str] = []
+        steps: list[str] = []
+
+        def request(api: Any) -> Iterable[Record]:
+            # Without the cache, every layer but the first is this build's own, and can go if it fails.
+            options = {"nocache": True, "rm": True, "forcerm": True, "network_mode": build.network}
+            arguments = {**build.arguments, "BASE": build.base}
+            records = api.build(str(build.context), build.tag, buildargs=arguments, decode=True, **options)
+            return cast(Iterable[Record], records)
+
+        def take(record: Record) -> None:
+            text = record.get("stream", "")
+            if result := _STEP_RESULT.fullmatch(text):
+                (steps if result[1] else layers).append(result[2])
+            else:
+                tail.add(text.encode())
+                for line in text.splitlines():
+                    patience.say(line)
+
+        try:
+            if failure := self._follow(request, take, patience, f"building `{build.tag}`"):
+                raise build_failure(build, f"{tail}\n{one_line(failure)}".strip())
+        except BaseException:
+            self._undo_build(steps, layers[1:])
+            raise
+
+    def _undo_build(self, steps: list[str], layers: list[str]) -> None:
+        for step in steps[-1:]:  # The engine is removing it, and until then its image is in use.
+            with contextlib.suppress(DockerException, *LOST):
+                self.api.wait(step, timeout=30, condition="removed")
+        for layer in reversed(layers):
+            with contextlib.suppress(DockerException, *LOST):
+                self.api.remove_image(layer, noprune=True)
+
+    @contextlib.contextmanager
+    def export(self, image: Image) -> Iterator[IO[bytes]]:
+        with self.asking("export the image"):
+            container = self.api.create_container(image.id, entrypoint=["/none"], labels={LABEL: "export"})[
+                "Id"
+            ]
+        try:
+            with self.asking("export the image"):
+                url = f"{self.api.base_url}/v{self.api.api_version}/containers/{container}/export"
+                response = self.api.get(url, stream=True)
+                response.raise_for_status()
+            with response:
+                yield cast(IO[bytes], response.raw)
+        except urllib3.exceptions.HTTPError as error:
+            raise discovery.unavailable(self.url, error) from None
+        finally:
+            with contextlib.suppress(DockerException, *LOST):
+                self.api.remove_container(container, v=True, force=True)
+
+    def close(self) -> None:
+        self.api.close()
+
+    def _follow(
+        self,
+        request: Callable[[Any], Iterable[Record]],
+        take: Callable[[Record], None],
+        patience: Patience,
+        doing: str,
+    ) -> str:
+        """Pass on the records of a long request. Gives the engine's complaint, if it has one."""
+        call = _LongCall(self.address, request, take)
+        try:
+            patience.wait(call.done, doing)
+        finally:
+            call.hang_up()
+        if isinstance(call.error, DockerException):
+            return reason(call.error)
+        if isinstance(call.error, LOST):
+            raise discovery.unavailable(self.url, call.error)
+        if call.error:
+            raise call.error
+        return call.complaint
+
+
+def reason(error: DockerException) -> str:
+    return str(error.explanation if isinstance(error, APIError) and error.explanation else error)
+
+
+class _LongCall:
+    """A streamed request on a connection of its own. The engine abandons the work when that closes."""
+
+    def __init__(
+        self,
+        address: Mapping[str, str],
+        request: Callable[[Any], Iterable[Record]],
+        take: Callable[[Record], None],
+    ) -> None:
+        self.done = threading.Event()
+        self.error: Exception | None = None
+        self.complaint = ""
+        self._api, _ = discovery.connect(address)
+        self._api.hooks["response"].append(self._answered)
+        self._response: requests.Response | None = None
+        self._abandoned = False
+        threading.Thread(target=self._run, args=(request, take), daemon=True).start()
+
+    def _run(self, request: Callable[[Any], Iterable[Record]], take: Callable[[Record], None]) -> None:
+        try:
+            for record in request(self._api):
+                self.complaint = record.get("error") or record.get("errorDetail", {}).get("message", "")
+                if self.complaint:
+                    break
+                take(record)
+        except Exception as error:
+            self.error = error
+        finally:
+            if self._response is not None:
+                self._response.close()
+            self._api.close()
+            self.done.set()
+
+    def _answered(self, response: requests.Response, **_: object) -> None:
+        self._response = response
+        if self._abandoned:
+            raise ConnectionAbortedError
+
+    def hang_up(self) -> None:
+        self._abandoned = True
+        if self._response is not None and not self.done.is_set():
+            with contextlib.suppress(OSError, AttributeError):
+                self._response.raw.connection.sock.shutdown(socket.SHUT_RDWR)
+            self.done.wait(5)
+
+
+class _PullMeter:
+    """Sums the engine's reports on each layer into a line every two seconds."""
+
+    def __init__(self, image: str, patience: Patience) -> None:
+        self._image = image
+        self._patience = patience
+        self._layers: dict[str, tuple[int, int]] = {}
+        self._next_line = 0.0
+
+    def add(self, record: Record) -> None:
+        status, detail = record.get("status"), record.get("progressDetail") or {}
+        if status == "Downloading":
+            self._layers[record["id"]] = detail.get("current", 0), max(detail.get("total", 0), 0)
+        if status in ("Downloading", "Extracting") and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + 2
+            done, total = (format_size(sum(sizes[at] for sizes in self._layers.values())) for at in (0, 1))
+            news = f"{done} of {total}" if status == "Downloading" else "unpacking"
+            self._patience.say(f"Pulling {self._image}: {news}")

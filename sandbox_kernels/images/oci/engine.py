@@ -1,0 +1,107 @@
+"""What is asked of a container engine's image store, and the patience that slow requests are given."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from ...errors import SandboxStartError
+from ...text import one_line
+
+LABEL = "sandbox-kernels"
+"""On every container and volume that this package makes. Its value is the sandbox's id."""
+
+
+class EngineUnavailable(SandboxStartError):
+    """The engine is missing or stopped, or this user may not use it."""
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    """The digest of its configuration, which names every layer: `sha256:...`."""
+    env: tuple[str, ...]
+    """As `NAME=VALUE`."""
+    volumes: tuple[str, ...]
+
+    @classmethod
+    def from_inspection(cls, found: Mapping[str, Any]) -> Image:
+        config = found.get("Config") or {}
+        digest = "sha256:" + found["Id"].removeprefix("sha256:")
+        return cls(digest, tuple(config.get("Env") or ()), tuple(config.get("Volumes") or ()))
+
+
+@dataclass(frozen=True)
+class Build:
+    context: Path
+    """A folder with a `Dockerfile`, all of which goes to the engine."""
+    tag: str
+    base: str
+    """An image that the engine has already. The Dockerfile gets it as `BASE`."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    network: str | None = None
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Who watches a pull or build, and when they stop waiting for it."""
+
+    progress: Callable[[str], None] = lambda text: None
+    deadline: float = math.inf
+    """By `time.monotonic`."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    timeout_name: str = "start_timeout"
+
+    def say(self, text: str) -> None:
+        if line := one_line(text):
+            self.progress(line)
+
+    def check(self, doing: str) -> None:
+        if self.cancelled.is_set():
+            raise SandboxStartError(f"Cancelled while {doing}.")
+        if time.monotonic() >= self.deadline:
+            raise SandboxStartError(
+                f"`{self.timeout_name}` ran out while {doing}. Raise it. `sandbox-kernels install` and "
+                "`sandbox-kernels image build` get an image ahead, and by default have no time limit."
+            )
+
+    def wait(self, done: threading.Event, doing: str) -> None:
+        """Block until `done` is set. Raises `SandboxStartError` when patience ends first."""
+        while not done.wait(0.1):
+            self.check(doing)
+
+
+class Engine(Protocol):
+    """Every method raises `SandboxStartError`. A pull or build that raises has been stopped and undone."""
+
+    name: str
+    """Its command, which is also the name of its backend."""
+
+    def inspect(self, image: str) -> Image | None:
+        """None if the engine does not have it."""
+
+    def pull(self, image: str, patience: Patience) -> None: ...
+
+    def build(self, build: Build, patience: Patience) -> None: ...
+
+    def export(self, image: Image) -> AbstractContextManager[IO[bytes]]:
+        """The image's layers, flattened into one tar stream."""
+
+    def close(self) -> None: ...
+
+
+def pull_failure(engine: str, image: str, reason: str) -> SandboxStartError:
+    return SandboxStartError(
+        f"Cannot pull the image `{image}`: {one_line(reason, 600)}\n"
+        f"Check the `image` setting and the network. A private image needs `{engine} login` first."
+    )
+
+
+def build_failure(build: Build, last_words: str) -> SandboxStartError:
+    return SandboxStartError(f"Building the image `{build.tag}` failed. Its last words:\n{last_words}")
