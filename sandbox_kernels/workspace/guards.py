@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import stat
+import sys
 from collections.abc import Sequence
 
 from .. import locations
@@ -12,7 +13,7 @@ from ..errors import SettingsError
 from ..settings import POLICY_PRESETS, Settings
 from ..text import one_line
 from . import search
-from .environment import Environment, is_conda
+from .environment import Environment, is_conda, split_path
 from .links import create_empty, names_in, read_text
 from .paths import below, listed, within
 from .places import Places
@@ -74,6 +75,13 @@ def guard_environment(rules: Rules, environment: Environment) -> None:
             path = os.path.join(rules.links.route(prefix).real, name)
             if os.path.exists(path) and not os.path.islink(path):
                 rules.set(path, Access.HIDDEN)
+
+
+def guard_search_paths(rules: Rules) -> None:
+    """The gateway finds programs, libraries and bytecode here, whether or not the guest needs them."""
+    for value in (os.environ.get("PATH"), os.environ.get("LD_LIBRARY_PATH"), sys.pycache_prefix):
+        for folder in split_path(value or ""):
+            rules.reserve(folder, Access.READ)
 
 
 def guard_homes(rules: Rules, places: Places, shares: list[Share]) -> None:

@@ -105,6 +105,7 @@ class _Planner:
     def choose_shares(self, given: Mapping[str, str], private: Sequence[str]) -> None:
         guards.guard_settings(self.rules, self.settings)
         guards.guard_jupyter(self.rules, self.places)
+        guards.guard_search_paths(self.rules)
         guards.guard_own_files(self.rules, self.settings, private)
         self.shares = shares.mount_shares(self.settings, self.rules, with_links=self.host_environment)
         finder = Finder(self.links, self.places, self.workspace)

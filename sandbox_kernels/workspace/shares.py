@@ -166,7 +166,7 @@ def why_read_only(real: str, environment: Environment, rules: Rules, places: Pla
     if _is_imported(real, environment, rules.links):
         return f"{start}, because Python on the host imports from it, and would run what a cell wrote. {fix}"
     if real in rules.built_in:
-        return f"{start}, because Jupyter on the host loads files from it. {fix}"
+        return f"{start}, because it is on one of the host's search paths, such as PATH. {fix}"
     return None
 
 

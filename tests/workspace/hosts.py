@@ -12,14 +12,15 @@ import sys
 import tempfile
 import textwrap
 import uuid
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
-
-import pytest
 
 import sandbox_kernels
 from sandbox_kernels.settings import resolve
 from sandbox_kernels.workspace import prepare
+
+BASE_PYTHON = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info))
 
 _ACCESS = """
 import json, os, sys
@@ -76,6 +77,25 @@ def make_venv(prefix, *options):
     return prefix / "bin" / "python"
 
 
+def make_uv_venv(prefix, base):
+    uv = [sys.executable, "-m", "uv"]
+    subprocess.run([*uv, "venv", "-q", "--offline", "--no-config", "-p", base, prefix], check=True)
+    lend_packages(site_of(prefix))
+    return prefix / "bin" / "python"
+
+
+def install_editable(project, prefix, mode):
+    write(project / "pyproject.toml", f'[project]\nname = "{project.name}"\nversion = "1"\n')
+    code = f"from setuptools.build_meta import build_editable as b; b('dist', {{'editable_mode': {mode!r}}})"
+    subprocess.run([sys.executable, "-c", code], cwd=project, check=True, capture_output=True)
+    with zipfile.ZipFile(next((project / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(site_of(prefix))
+
+
+def command(python):
+    return [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+
+
 class Host:
     """`home` is $HOME, `folder` holds the notebook, and `outside` is neither."""
 
@@ -92,8 +112,6 @@ class Host:
 
     def run(self, code, folder=None, *, meanwhile=(), **options):
         """`meanwhile` are files that the host saves, by rename, once the sandbox runs."""
-        if sys.platform != "linux":
-            pytest.skip("needs bubblewrap")
         request = [textwrap.dedent(code), folder or self.folder, meanwhile, options]
         done = subprocess.run(
             [self.python, "-P", __file__],

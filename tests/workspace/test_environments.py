@@ -1,31 +1,23 @@
 """The user's own Python, in the ways that people install it and their code."""
 
-import os
-import shutil
-import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
 from sandbox_kernels.errors import SettingsError
-from tests.workspace.hosts import lend_packages, link, make_venv, site_of, write
+from tests.workspace.hosts import (
+    BASE_PYTHON,
+    command,
+    install_editable,
+    lend_packages,
+    link,
+    make_uv_venv,
+    make_venv,
+    site_of,
+    write,
+)
 
-BASE_PYTHON = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info))
 IMPORT = "import mine, zmq, ssl, sqlite3; print(mine.VALUE)"
-
-
-def install_editable(project, prefix, mode):
-    write(project / "pyproject.toml", '[project]\nname = "mine"\nversion = "1"\n')
-    code = f"from setuptools.build_meta import build_editable as b; b('dist', {{'editable_mode': {mode!r}}})"
-    subprocess.run([sys.executable, "-c", code], cwd=project, check=True, capture_output=True)
-    with zipfile.ZipFile(next((project / "dist").glob("*.whl"))) as wheel:
-        wheel.extractall(site_of(prefix))
-
-
-def command(python):
-    return [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
 
 
 @pytest.mark.parametrize("place", ["home/work/.venv", "home/.venv", "outside/e n,v"])
@@ -46,14 +38,10 @@ def test_a_venv_among_the_hidden_dot_entries_of_home(host):
 
 
 def test_a_uv_venv_whose_base_is_reached_through_links(host):
-    uv = shutil.which("uv", path=os.path.dirname(sys.executable)) or pytest.skip("needs uv")
     base = link(host.home / ".local/share/uv/python/cpython-3", sys.base_prefix)
     prefix = host.folder / ".venv"
-    python = base / "bin" / BASE_PYTHON.name
-    subprocess.run([uv, "venv", "-q", "--offline", "--no-config", "-p", python, prefix], check=True)
-    lend_packages(site_of(prefix))
+    host.python = make_uv_venv(prefix, base / "bin" / BASE_PYTHON.name)
     write(site_of(prefix) / "mine.py", "VALUE = 1")
-    host.python = prefix / "bin/python"
     assert host.run(IMPORT).output == "1"
     assert host.check({prefix: "read", write(host.home / ".local/share/other"): "none"}) == ""
 

@@ -260,3 +260,11 @@ def test_link_loops_end(host):
     assert host.plan(hide="~/loop").plan.cwd == str(host.folder)
     with pytest.raises(SettingsError, match="Cannot mount"):
         host.plan(mounts="~/loop")
+
+
+@pytest.mark.parametrize("name", ["PATH", "LD_LIBRARY_PATH"])
+def test_where_the_host_looks_for_programs_is_read_only(host, monkeypatch, name):
+    tool, before = write(host.folder / "bin/tool"), os.environ.get(name, "/usr/lib")
+    monkeypatch.setenv(name, f"{before}:{tool.parent}")
+    assert host.check({tool: "read", ".": "write"}) == ""
+    assert "search paths" in host.check({tool: "read"}, tool.parent)
