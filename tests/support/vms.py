@@ -37,7 +37,7 @@ def vm_cache():
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         vm.build(print)
         # A guest cannot write bytecode, and compiling these under emulation would take minutes.
-        subprocess.run([sys.executable, "-c", _IMPORTED_BY_GUESTS], check=True)
+        subprocess.run([sys.executable, "-c", _IMPORTED_BY_GUESTS], check=True, capture_output=True)
     return CACHE
 
 

@@ -110,6 +110,7 @@ class Machine:
         elif not cause and first and first[1]:
             cause = f"{first[0]} ended with status {first[1]}."
         out_of_memory = bool(self._processes.limiter.reading().get("oom_kills"))
-        words = (cause, self._processes.last_words() if first else "", console and f"Its console:\n{console}")
+        said = self._processes.last_words() if first and not self._complaint else ""
+        words = (cause, said, console and f"Its console:\n{console}")
         status = -signal.SIGKILL if asked and not first else None
         return Ending(status, out_of_memory, "\n".join(filter(None, words)), monitor.usage)

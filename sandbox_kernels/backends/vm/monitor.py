@@ -95,7 +95,8 @@ class Monitor:
             return
         ended, status, oom_kills, forks_refused = wire.REPORT.unpack(self._report)
         self._report, self._silence = b"", 0
-        self.usage = Usage(oom_kills=oom_kills, forks_refused=forks_refused)
+        # A report can be a beat old, so a count of none must not overrule the agent's.
+        self.usage = Usage(oom_kills=oom_kills or None, forks_refused=forks_refused or None)
         if ended:  # The machine now has `LONGEST_SILENCE` to stop.
             self.status = status
         try:

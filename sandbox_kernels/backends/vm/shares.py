@@ -13,6 +13,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from ...errors import SandboxStartError
 from ...images.vm import programs
 from ...linux import seccomp
 from ...plan import SCRATCH, Mount, Plan
@@ -94,4 +95,7 @@ def _dialect(program: str, *, live: bool) -> tuple[list[str], tuple[str, ...], s
 
 @functools.cache
 def _usage(program: str) -> str:
-    return programs.run(program, "--help").decode(errors="replace")
+    try:
+        return programs.run(program, "--help").decode(errors="replace")
+    except SandboxStartError:  # The one in C tries to drop its groups before it reads its options.
+        return ""

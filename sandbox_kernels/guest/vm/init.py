@@ -96,8 +96,9 @@ class _Init:
                 next_beat = time.monotonic() + wire.BEAT
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
-        os.sync()  # What was written to a share through mmap is still only in the guest.
         self._listen(0)
+        self.beat()  # First, since the host may not wait for the rest.
+        os.sync()  # What was written to a share through mmap is still only in the guest.
         self.beat(status)
 
     def beat(self, status: int | None = None) -> None:
