@@ -113,9 +113,8 @@ class _Planner:
         self.environment = finder.found
         if self.host_environment:
             self.command = resolve_command(self.command, finder, self.workspace, self.shares, given)
-        guards.guard_environment(
-            self.rules, self.environment
-        )  # In an image too: it may lie in the workspace.
+        # In an image too, since the host's environment may lie in the workspace.
+        guards.guard_environment(self.rules, self.environment)
         left_out: list[str] = []
         if self.host_environment:
             folders, self.system_links = system.host_paths(self.links, self.places)
@@ -240,13 +239,11 @@ class _Planner:
         share = next((each for each in self.shares if each.kind == "copy"), None)
         if share is None:
             return None
-        taken = {mount.target for mount in mounts}
-        rules = self.rules
-        copy = Copy(
-            share.source,
-            self.settings.exclude,
-            lambda path: share.guest(path) not in taken and bool(rules.access(share, path)),
-        )
+        ruled = (path for path in (*self.rules.firm, *self.rules.built_in) if below(path, share.source))
+        left_out = {share.guest(path) for path in ruled if not self.rules.access(share, path)}
+        left_out |= {mount.target for mount in mounts if below(mount.target, share.target)}
+        names = {posixpath.relpath(target, share.target) for target in left_out}
+        copy = Copy(share.source, self.settings.exclude, names)
         copy.check_size(self.settings.disk)
         return copy
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 MOST_ENTRIES = 500_000
 MOST_SECONDS = 20.0
 SOFTWARE_DEPTH = 4
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 _FOLDER_COST = 10  # Opening a folder takes about as long as reading this many entries.
 _TURN = 1000
@@ -33,7 +34,7 @@ class Search:
         for _ in range(SOFTWARE_DEPTH):
             folders, level = level, []
             for folder in folders:
-                self._list_all(folder, [] if folder.endswith(("site-packages", "dist-packages")) else level)
+                self._list_all(folder, [] if folder.endswith(PACKAGE_FOLDERS) else level)
 
     def bounded(self, roots: list[str]) -> list[str]:
         """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short."""

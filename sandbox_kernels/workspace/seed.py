@@ -6,7 +6,7 @@ import collections
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from ..errors import SettingsError
@@ -16,19 +16,20 @@ from .links import open_regular
 Record = tuple[dict[str, Any], bytes]
 
 CHUNK = 256 << 10
-MOST_ENTRIES = 200_000
+MOST_ENTRIES = 100_000
 MOST_DEPTH = 100
 
 # They hold other versions of the workspace's files, hidden ones too.
 _EXCLUDED = (".git", ".ipynb_checkpoints")
 _PAGE = 4096
+_JUNCTION = 0xA0000003  # Windows: a link to a folder that passes for a folder.
 _BY_DESCRIPTOR = os.scandir in os.supports_fd
 _GONE = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 class Copy:
-    def __init__(self, root: str, exclude: Sequence[str], wanted: Callable[[str], bool]) -> None:
-        """`wanted` is asked about the host path of each entry that no pattern excludes."""
+    def __init__(self, root: str, exclude: Sequence[str], left_out: Container[str]) -> None:
+        """`exclude` holds gitignore patterns, and `left_out` relative paths."""
         import pathspec
 
         try:
@@ -38,7 +39,7 @@ class Copy:
                 f"The setting `exclude` takes gitignore patterns. {one_line(str(error))}"
             ) from None
         self._root = root
-        self._wanted = wanted
+        self._left_out = left_out
 
     def check_size(self, limit: int | None) -> None:
         """Raises `SettingsError` if the copy would not fit in `limit` bytes of scratch space."""
@@ -109,12 +110,11 @@ class Copy:
         except _GONE:
             return None
         kind = stat.S_IFMT(info.st_mode)
-        junction = getattr(info, "st_reparse_tag", 0) == 0xA0000003
+        junction = getattr(info, "st_reparse_tag", 0) == _JUNCTION
         if junction or kind not in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
             return None
-        if self._excluded.match_file(path + "/" if kind == stat.S_IFDIR else path):
-            return None
-        return info if self._wanted(os.path.join(self._root, path.replace("/", os.sep))) else None
+        excluded = self._excluded.match_file(path + "/" if kind == stat.S_IFDIR else path)
+        return None if excluded or path in self._left_out else info
 
 
 def _file_records(path: str, descriptor: int) -> Iterator[Record]:

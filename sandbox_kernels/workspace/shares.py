@@ -14,6 +14,7 @@ from .links import Links
 from .paths import below, guest_form, listed, nearest, within
 from .places import Places
 from .rules import Access, Rules, Share, ShareKind
+from .search import PACKAGE_FOLDERS
 from .view import at_own_path, is_taken
 
 _ELSEWHERE = "/workspace"
@@ -111,7 +112,8 @@ def environment_shares(
         if uncovers or places.is_mixed(real) or is_taken(real):
             left_out.add(real)
         else:
-            kind: ShareKind = "installed" if nearest(real, software) else "needed"
+            installed = nearest(real, software) or real.endswith(PACKAGE_FOLDERS)
+            kind: ShareKind = "installed" if installed else "needed"
             shares[real] = at_own_path(real, Access.READ, kind)
     return list(shares.values()), sorted(left_out)
 
