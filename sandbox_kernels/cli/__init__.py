@@ -16,9 +16,11 @@ from ..text import printable
 _COMMANDS = {
     "run": "run",
     "install": "install",
+    "check": "check",
     "doctor": "doctor",
     "ps": "live",
     "kill": "live",
+    "image": "image",
 }
 
 

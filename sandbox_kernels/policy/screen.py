@@ -52,12 +52,15 @@ class Screen:
         self._analyser: Analyser | None = None
         self.enforcing = any(_enforces(policy) for policy, _ in self._policies)
 
-    def check(self, code: str) -> Verdict:
-        """Screen a cell. This never raises: a cell that cannot be screened is refused."""
+    def check(self, code: str, *, remember_refused: bool = False) -> Verdict:
+        """Screen a cell. This never raises: a cell that cannot be screened is refused.
+
+        `remember_refused` keeps what even a refused cell binds, for a report on a whole notebook.
+        """
         if not self._policies:
             return Verdict()
         try:
-            return self._check(code)
+            return self._check(code, remember_refused)
         except TooComplex as error:
             return self._unscreened("too-complex", str(error), _SPLIT_IT)
         except (RecursionError, MemoryError):
@@ -72,7 +75,7 @@ class Screen:
         """Screen a user expression or the debugger's input, which share the cells' names."""
         return self.check(text)
 
-    def _check(self, code: str) -> Verdict:
+    def _check(self, code: str, remember_refused: bool) -> Verdict:
         if len(code) > MAX_CELL:
             why = f"The cell is longer than the {format_size(MAX_CELL)} characters that can be screened."
             return self._unscreened("too-large", why, _SPLIT_IT)
@@ -87,7 +90,7 @@ class Screen:
             issues = [*_analysed(policy, report), *_matched(policy, code, self._analyser)]
             findings += [_weigh(issue, policy, by_administrator) for issue in issues]
         verdict = _merge(findings)
-        if verdict:
+        if verdict or remember_refused:
             self._analyser.remember()
         return verdict
 

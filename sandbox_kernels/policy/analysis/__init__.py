@@ -1,44 +1,71 @@
-"""Working out what a cell would do, without running it."""
+"""Working out what a cell would do, without running it.
+
+The readers (`python/`, `shell/`, `other`) follow the code and resolve what they can to `values`. They judge
+nothing about a path, address or process themselves: they describe each act to `effects/`, which is why
+`shutil.rmtree(p)`, `rm -r p` and `find p -delete` get the same answer. What cannot be resolved is not harm.
+"""
 
 from __future__ import annotations
 
-import ast
+import bisect
+import posixpath
+import re
 
 from ..report import Position, Report
-from ..rules import Rule
+from .cell import Cell, Memory, Reader
+from .other import read_other
+from .python import read_ipython, read_python
+from .python.syntax import STRING
+from .shell import read_shell
+from .values import words
+
+_READERS: dict[str, Reader] = {
+    "ipython": read_ipython,
+    "python": read_python,
+    "shell": read_shell,
+    "other": read_other,
+}
+_SHELL_KERNELS = words("bash sh shell zsh shellscript")
+_COMMENT = re.compile(rf"{STRING}|(?<!\S)(#[^\n]*)", re.DOTALL)
 
 
 class Analyser:
+    """Reads the cells of one kernel, in order."""
+
     def __init__(self, language: str, workspace: str, granted: frozenset[str]) -> None:
-        self._python = language.lower().startswith("python")
+        language = language.lower()
+        python = language.startswith(("python", "ipython"))
+        self._language = "ipython" if python else "shell" if language in _SHELL_KERNELS else "other"
+        self._workspace = posixpath.normpath("/" + workspace.replace("\\", "/").lstrip("/"))
+        self._granted = granted
+        self._memory = self._next_memory = Memory(self._workspace)
+        self._code = ""
+        self._comments: list[tuple[int, int]] | None = None
 
     def read(self, code: str) -> Report:
-        report = Report()
-        lines = code.split("\n")
-        for index, line in enumerate(lines):
-            if line.lstrip().startswith("!"):
-                report.add(Rule.SHELL, Position(index + 1, 0), "This runs a shell command.")
-                lines[index] = line[: line.index("!")] + "pass"
-        try:
-            tree = ast.parse("\n".join(lines))
-        except (SyntaxError, ValueError):
-            report.add(Rule.UNREADABLE, Position(1, 0), "The screen cannot read this cell.")
-            return report
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                position = Position(node.lineno, node.col_offset)
-                for name in (
-                    [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-                ):
-                    report.imports.setdefault(name, position)
-                    if name == "subprocess":
-                        report.add(Rule.SUBPROCESS, position, "`subprocess` starts other programs.")
-            elif isinstance(node, ast.Call) and ast.unparse(node).endswith("rmtree('/')"):
-                report.add(Rule.WIPE_DATA, Position(node.lineno, node.col_offset), "This deletes `/`.")
-        return report
+        """Analyse a cell whose lines end in LF. What it binds is forgotten, unless `remember` follows."""
+        self._code, self._comments = code, None
+        self._next_memory = self._memory.copy()
+        cell = Cell(self._next_memory, self._workspace, self._granted, _READERS, len(code))
+        cell.read(self._language, code, lines_below=0)
+        if not code.isascii():
+            _count_columns_in_characters(cell.report, code.split("\n"))
+        return cell.report
 
     def remember(self) -> None:
-        """Keep the names that the last cell bound."""
+        self._memory = self._next_memory
 
     def in_comment(self, start: int, end: int) -> bool:
-        return False
+        """Whether this span of the last cell lies within one comment."""
+        if self._comments is None:
+            matches = _COMMENT.finditer(self._code) if self._language != "other" else ()
+            self._comments = [match.span() for match in matches if match[1]]
+        index = bisect.bisect_right(self._comments, start, key=lambda span: span[0])
+        return index > 0 and end <= self._comments[index - 1][1]
+
+
+def _count_columns_in_characters(report: Report, lines: list[str]) -> None:
+    for hits in report.hits.values():
+        for number, (position, why) in hits.items():
+            start = "".join(lines[number - 1 : number]).encode(errors="replace")[: position.column]
+            hits[number] = (Position(number, len(start.decode(errors="ignore"))), why)

@@ -1,0 +1,186 @@
+"""The `check` command."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from .. import settings
+from ..client.notebooks import language_of, read_notebook
+from ..errors import SettingsError
+from ..policy import Finding, Screen, SecurityPolicy
+from ..policy.report import MAX_CELL
+from ..policy.verdict import describe, source_lines
+from ..text import one_line, printable
+from . import display
+from .options import json_option, parse_flags
+
+_LANGUAGES = {
+    ".py": "python",
+    ".pyw": "python",
+    ".ipy": "python",
+    ".sh": "bash",
+    ".bash": "bash",
+    ".zsh": "bash",
+}
+_SHEBANG = re.compile(r"#![^\n]{0,100}?(?:(python)|\b(?:ba|z|da|k)?sh\b)")
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A notebook's cell, or a part of a script."""
+
+    code: str
+    cell: int | None = None
+    lines_above: int = 0
+
+
+@dataclass(frozen=True)
+class _Located:
+    path: Path
+    source: _Source
+    finding: Finding
+
+    @property
+    def line(self) -> int:
+        return self.source.lines_above + self.finding.line
+
+
+@click.command()
+@click.argument(
+    "paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
+)
+@click.option("--policy", metavar="POLICY", help=settings.DECLARED["policy"].help)
+@json_option
+def check(paths: tuple[Path, ...], policy: str | None, as_json: bool) -> None:
+    """Screen notebooks and scripts without running them.
+
+    A folder stands for the notebooks and scripts below it. Exits with 1 if a cell would be refused.
+    """
+    chosen = settings.resolve(
+        os.getcwd(), overrides=parse_flags({} if policy is None else {"policy": policy})
+    )
+    policies = [SecurityPolicy.load(name) for name in (chosen.policy, chosen.minimum_policy) if name]
+    granted = [*chosen.pass_env, *(name for name, _ in chosen.env)]
+    found: list[_Located] = []
+    checked = unread = 0
+    for path in _files(paths):
+        try:
+            found += _screen(path, policies, granted)
+            checked += 1
+        except SettingsError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            unread += 1
+    if as_json:
+        display.print_json([_as_data(each) for each in found])
+    else:
+        _print(found, checked)
+    sys.exit(2 if unread else 1 if any(each.finding.blocked for each in found) else 0)
+
+
+def _files(paths: tuple[Path, ...]) -> Iterator[Path]:
+    for path in dict.fromkeys(paths):
+        if not os.path.isdir(path):
+            yield path
+            continue
+        for folder, subfolders, names in os.walk(path):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            files = (Path(folder, name) for name in sorted(names))
+            yield from (file for file in files if file.suffix.lower() in (".ipynb", *_LANGUAGES))
+
+
+def _screen(path: Path, policies: list[SecurityPolicy], granted: list[str]) -> list[_Located]:
+    language, sources = _notebook(path) if path.suffix.lower() == ".ipynb" else _script(path)
+    workspace = Path(os.path.abspath(path)).parent.as_posix()
+    screen = Screen(policies, language=language, workspace=workspace, granted=granted)
+    return [
+        _Located(path, source, finding)
+        for source in sources
+        for finding in sorted(
+            screen.check(source.code, remember_refused=True).findings, key=lambda each: each.line
+        )
+    ]
+
+
+def _notebook(path: Path) -> tuple[str, list[_Source]]:
+    notebook = read_notebook(path)
+    cells = enumerate(notebook.cells, 1)
+    sources = [_Source(cell.source, number) for number, cell in cells if cell.cell_type == "code"]
+    return language_of(notebook) or "python", sources
+
+
+def _script(path: Path) -> tuple[str, list[_Source]]:
+    text = "\n".join(source_lines(_read_text(path)))
+    if re.match(r'\s*\{\s*"(?:cells|metadata|nbformat)"', text):
+        return _notebook(path)
+    language = _LANGUAGES.get(path.suffix.lower())
+    if language is None:
+        shebang = _SHEBANG.match(text)
+        language = (
+            "bash" if shebang and not shebang[1] else "python" if shebang or not path.suffix else path.suffix
+        )
+    sources, lines_above = [], 0
+    for part in _parts(text) if language == "python" else [text]:
+        sources.append(_Source(part, None, lines_above))
+        lines_above += part.count("\n")
+    return language, sources
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Split a script before each cell magic that follows a `# %%` line, as editors' interactive windows do."""
+    yield from re.split(r"(?m)(?<=\n)(?=%%\w)|^(?=# ?%%)", text) if re.search(r"(?m)^%%\w", text) else [text]
+
+
+def _read_text(path: Path) -> str:
+    name = one_line(str(path), 1000)
+    try:
+        if path.exists() and not path.is_file():
+            raise SettingsError(f"Cannot read {name}: it is not a regular file.")
+        with path.open("rb") as file:
+            data = file.read(4 * MAX_CELL + 8)  # Whatever is cut off here is past the screen's own limit.
+    except OSError as error:
+        raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data:
+        raise SettingsError(f"Cannot read {name}: it is not a notebook or a text file.")
+    try:
+        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+    except (SyntaxError, ValueError, LookupError):
+        return data.removeprefix(codecs.BOM_UTF8).decode(errors="replace")
+
+
+def _as_data(located: _Located) -> dict[str, object]:
+    finding = located.finding
+    return {
+        "path": str(located.path),
+        "cell": located.source.cell,
+        "line": located.line,
+        "rule": finding.rule,
+        "severity": finding.severity.name.lower(),
+        "message": finding.message,
+        "blocked": finding.blocked,
+    }
+
+
+def _print(found: list[_Located], checked: int) -> None:
+    for each in found:
+        finding, cell = each.finding, each.source.cell
+        place = f"{one_line(str(each.path), 1000)}:{'' if cell is None else f'cell {cell}:'}{each.line}"
+        verdict = click.style("refused", fg="red") if finding.blocked else click.style("warning", fg="yellow")
+        whose = ", the administrator's" if finding.by_administrator else ""
+        click.echo(f"{place}: {verdict}: {finding.rule} ({finding.severity.name.lower()}{whose})")
+        click.echo("\n".join(describe(finding, source_lines(each.source.code))) + "\n")
+    refusals = sum(each.finding.blocked for each in found)
+    counts = ((checked, "file"), (refusals, "refusal"), (len(found) - refusals, "warning"))
+    files, *rest = (f"{count} {noun}{'' if count == 1 else 's'}" for count, noun in counts)
+    click.echo(f"Checked {files}: {', '.join(rest)}.")

@@ -1,0 +1,159 @@
+"""The state of one cell's analysis, and what carries over from cell to cell."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..report import Budget, Position, Report, TooComplex
+from ..rules import Rule
+from .places import Place, locate
+from .values import Value
+
+_MAX_NESTING = 12
+_MAX_NAMES = 20_000
+_MAX_FILES = 500
+_BASE_FUEL = 5000
+
+Reader = Callable[["Cell", str], Value]
+
+
+@dataclass
+class Memory:
+    """What the cells so far have left in the kernel and on disk."""
+
+    cwd: str
+    names: dict[str, Value] = field(default_factory=dict)
+    star_imports: tuple[str, ...] = ()
+    variables: dict[str, Value] = field(default_factory=dict)
+    """The environment's variables and the shell's."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """The shell's aliases and functions, and IPython's aliases, as shell text."""
+    files: dict[str, Value] = field(default_factory=dict)
+    programs: frozenset[str] = frozenset()
+    """What the notebook started, and so may stop."""
+    loaded_dotenv: bool = False
+
+    def copy(self) -> Memory:
+        return Memory(
+            self.cwd,
+            _newest(self.names, _MAX_NAMES),
+            self.star_imports[-50:],
+            _newest(self.variables, _MAX_NAMES),
+            _newest(self.aliases, _MAX_FILES),
+            _newest(self.files, _MAX_FILES),
+            self.programs,
+            self.loaded_dotenv,
+        )
+
+
+def _newest(table: dict[str, Any], limit: int) -> dict[str, Any]:
+    if len(table) <= limit:
+        return table.copy()
+    return dict(itertools.islice(table.items(), len(table) - limit, None))
+
+
+class Start(NamedTuple):
+    """A process or thread that was started and not waited for."""
+
+    position: Position
+    forks: bool
+
+
+class Cell:
+    """Readers tell it where they are, and effects tell it what they found."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        workspace: str,
+        granted: frozenset[str],
+        readers: Mapping[str, Reader],
+        length: int,
+    ) -> None:
+        self.memory = memory
+        self.workspace = workspace
+        self.granted = granted
+        self.report = Report()
+        self.budget = Budget(length)
+        self.fuel = _BASE_FUEL + length // 4
+        """Steps left for reading code again: a loop's further rounds, or a function at its call."""
+        self.starts: list[Start] = []
+        self.downloads: set[str] = set()
+        self.running: set[str] = set()
+        """The scripts and shell functions being read, which may run themselves."""
+        self.loops = 0
+        self.paying = False
+        """Whether this code is being read again."""
+        self.scope: dict[str, Value] | None = None
+        """The local names of the Python function being read."""
+        self._readers = readers
+        self._line, self._column = 1, 0
+        self._first_line = 1
+        self._pinned = False
+        self._nesting = 0
+
+    @property
+    def position(self) -> Position:
+        return Position(self._line, self._column)
+
+    def at(self, line: int, column: int) -> None:
+        """Move to a line of the text being read, and a column in UTF-8 bytes."""
+        if not self._pinned:
+            self._line, self._column = line + self._first_line - 1, column
+
+    def flag(self, rule: Rule, why: str) -> None:
+        self.report.add(rule, self.position, why)
+
+    def locate(self, path: Value) -> Place:
+        return locate(path.text, self.memory.cwd, self.workspace)
+
+    def read(self, language: str, text: str, *, lines_below: int | None = None) -> Value:
+        """Read code in `language`, and return its output or value.
+
+        Findings point at the current position, unless the code stands in the cell itself, `lines_below` it.
+        """
+        self.budget.check()
+        if self._nesting >= _MAX_NESTING:
+            raise TooComplex("The cell has code within code too many levels deep.")
+        first_line = self._first_line
+        self._nesting += 1
+        try:
+            with self.pinned(lines_below is None):
+                self._first_line = self._line + (lines_below or 0)
+                return self._readers.get(language, self._readers["other"])(self, text)
+        finally:
+            self._nesting -= 1
+            self._first_line = first_line
+
+    @contextlib.contextmanager
+    def pinned(self, pin: bool = True) -> Iterator[None]:
+        before = self._pinned, self._line, self._column
+        self._pinned |= pin
+        try:
+            yield
+        finally:
+            self._pinned, self._line, self._column = before
+
+    @contextlib.contextmanager
+    def local_scope(self) -> Iterator[None]:
+        outer = self.scope
+        self.scope = _newest(outer or {}, _MAX_FILES)
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    @contextlib.contextmanager
+    def child_process(self) -> Iterator[None]:
+        """A change of folder or of variables in here does not last."""
+        memory = self.memory
+        before = memory.cwd, memory.variables
+        memory.variables = _newest(memory.variables, _MAX_FILES)
+        try:
+            yield
+        finally:
+            memory.cwd, memory.variables = before

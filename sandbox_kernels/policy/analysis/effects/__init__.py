@@ -1,0 +1,1 @@
+"""The judgement of each act, whichever language it was written in."""

@@ -1,0 +1,84 @@
+"""Running text or a file as code."""
+
+from __future__ import annotations
+
+import re
+
+from ...rules import Rule
+from ..cell import Cell, Start
+from ..values import HOLES, UNKNOWN, Mark, Value, from_text
+from . import files, network, processes
+
+_SHEBANG = re.compile(r"#![^\n]{0,100}?(python|perl|ruby|node|php|Rscript)")
+
+
+def check_origin(cell: Cell, marks: int) -> None:
+    """Judge code by where it came from."""
+    if marks & Mark.PEER:
+        network.remote_shell(cell)
+    elif marks & Mark.DOWNLOADED:
+        cell.flag(Rule.DOWNLOAD_AND_RUN, "This runs code straight from the network, unread.")
+    elif marks & Mark.DECODED:
+        cell.flag(Rule.DECODE_AND_RUN, "This runs code that is hidden by an encoding.")
+
+
+def run(cell: Cell, code: Value, language: str) -> Value:
+    """Run text. Returns its output or value."""
+    if language == "shell":
+        cell.flag(Rule.SHELL, "This runs a shell command.")
+    # A download may well be an argument in a command line. The shell reader sees where each hole stands.
+    in_arguments = language == "shell" and not code.opaque
+    check_origin(cell, code.marks & ~from_text(code.text).marks if in_arguments else code.marks)
+    if code.opaque:
+        return UNKNOWN
+    text = code.text if language in ("shell", "other") else HOLES.sub("_unknown_", code.text)
+    return cell.read(language, text)
+
+
+def run_file(cell: Cell, path: Value, language: str = "") -> Value:
+    """Run a script or program. Without `language`, its first line says which."""
+    if "://" in path.text:
+        check_origin(cell, network.request(cell, path).marks)
+        return UNKNOWN
+    if path.opaque and path.name == "<(...)":
+        return run(cell, path, language or "shell")
+    place = cell.locate(path)
+    files.mention(cell, path)
+    content = cell.memory.files.get(place.path)
+    if content is None:
+        return UNKNOWN
+    if content.marks & Mark.DOWNLOADED and place.path not in cell.downloads and place.path.endswith(".py"):
+        return UNKNOWN  # Fetched by an earlier cell: no different from importing it, and there to be read.
+    if place.path in cell.running:
+        if cell.starts:
+            processes.fork_bomb(cell, Start(cell.position, forks=True))
+        return UNKNOWN
+    if not language:
+        shebang = _SHEBANG.match(content.text)
+        language = "shell" if not shebang else "python" if shebang[1] == "python" else "other"
+    cell.running.add(place.path)
+    try:
+        return run(cell, content, language)
+    finally:
+        cell.running.discard(place.path)
+
+
+def import_module(cell: Cell, name: str) -> None:
+    """Importing runs a module that an earlier cell wrote."""
+    path = Value(name.replace(".", "/") + ".py")
+    content = cell.memory.files.get(cell.locate(path).path) if cell.memory.files else None
+    if content and not content.marks & Mark.DOWNLOADED and cell.locate(path).path not in cell.running:
+        run_file(cell, path, "python")
+
+
+def load_native(cell: Cell, library: Value) -> None:
+    cell.flag(Rule.NATIVE_CODE, "This loads or compiles native code.")
+    check_origin(cell, cell.memory.files.get(cell.locate(library).path, UNKNOWN).marks)
+
+
+def unpickle(cell: Cell, data: Value) -> None:
+    """Loading a pickle runs whatever it names."""
+    cell.flag(Rule.DYNAMIC_CODE, "Loading pickled or marshalled data can run any code.")
+    check_origin(cell, data.marks)
+    if re.search(r"(?:os|posix|subprocess|builtins?_*)\W{1,4}(?:system|popen|Popen|exec|eval)", data.text):
+        check_origin(cell, Mark.DECODED)

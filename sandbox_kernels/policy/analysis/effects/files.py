@@ -1,0 +1,234 @@
+"""Reading, writing, deleting and searching files."""
+
+from __future__ import annotations
+
+import re
+
+from ...rules import Rule
+from .. import places
+from ..cell import Cell
+from ..places import Place, Zone
+from ..values import EMPTY, HOLE, UNKNOWN, Mark, Value, joined, shown, unknown
+from . import network, secrets
+
+_SOCKET_PATH = re.compile(r"/dev/(?:tcp|udp)/([^/]+)")
+_ALL_SOURCES = re.compile(r"(?:/\*+)*/\*\.(?:ipynb|py)$")
+_PATH_LIKE = re.compile(r"[^\s]{0,300}[/~.][^\s]{0,300}(?: [A-Z][^\s]{0,200}){0,2}")
+
+
+def read(cell: Cell, path: Value) -> Value:
+    """Read a file, or everything in a folder. Returns the content as far as it is known."""
+    if socket := _SOCKET_PATH.match(path.text):
+        return network.connect(cell, Value(socket[1]))
+    place = cell.locate(path)
+    _look(cell, place)
+    if place.path in cell.memory.files:
+        content = cell.memory.files[place.path]
+        return content._replace(marks=content.marks | Mark.FILE) if content.known else content
+    personal = place.zone is Zone.OUTSIDE and places.PERSONAL.search(place.path)
+    private = personal or place.zone is Zone.WORKSPACE or places.SECRET_FILES.search(place.path)
+    return unknown(Mark.FILE | (Mark.PRIVATE if private else 0))
+
+
+def read_tree(cell: Cell, path: Value) -> Value:
+    """Copy or pack a folder with all that is in it."""
+    place = cell.locate(path)
+    if place.zone is Zone.OUTSIDE and (places.HOMES.match(place.path) or place.path == "/etc"):
+        cell.flag(Rule.READ_CREDENTIALS, f"This collects all of {shown(place.shown)}, with any keys in it.")
+    return read(cell, path)
+
+
+def mention(cell: Cell, argument: Value) -> None:
+    """An argument of a function or command that is not known. A sensitive path or address is enough."""
+    text = argument.text
+    if len(text) < 4 or len(text) > 1000:
+        return
+    if "://" in text or text[0].isdigit():
+        network.check_address(cell, text)
+    if _PATH_LIKE.fullmatch(text) and ("/" in text or text[0] == "."):
+        _check_sensitive(cell, cell.locate(Value(text.removeprefix("unix://"))))
+
+
+def list_folder(cell: Cell, path: Value) -> int:
+    """List a folder or expand a wildcard. Returns the marks of the names found."""
+    place = cell.locate(path)
+    _look(cell, place)
+    return Mark.LISTING if place.zone is Zone.OUTSIDE else 0
+
+
+def probe(cell: Cell, path: Value) -> None:
+    """Ask whether a path exists."""
+    place = cell.locate(path)
+    if places.WAYS_OUT.search(place.path):
+        _check_sensitive(cell, place)
+
+
+def search(cell: Cell, folder: Value, needle: str) -> None:
+    """Search the content of every file in a folder."""
+    place = cell.locate(folder)
+    if place.zone is Zone.OUTSIDE and secrets.is_secret_word(needle):
+        cell.flag(Rule.READ_CREDENTIALS, f"This searches {shown(place.shown)} for secrets.")
+
+
+def write(cell: Cell, path: Value, content: Value = UNKNOWN, *, append: bool = False) -> None:
+    if socket := _SOCKET_PATH.match(path.text):
+        network.send_raw(cell, network.connect(cell, Value(socket[1])), content)
+        return
+    place = cell.locate(path)
+    if place.path.endswith(".pth") and content.text.startswith(("import ", "import\t")):
+        cell.flag(Rule.PERSISTENCE, "Python runs an `import` line in a .pth file at every start.")
+    destroys = not append and ((place.wild and _is_precious(cell, place)) or _in_git(cell, place))
+    if not _check_change(cell, place) and destroys:
+        cell.flag(Rule.WIPE_DATA, f"This overwrites {_describe(cell, place)}.")
+    if place.path != HOLE and not place.path.startswith("/dev/"):
+        before = cell.memory.files.pop(place.path, EMPTY) if append else EMPTY
+        cell.memory.files[place.path] = joined([before, content]) if before.text else content
+        if content.marks & Mark.DOWNLOADED:
+            cell.downloads.add(place.path)
+
+
+def delete(cell: Cell, path: Value, verb: str = "deletes") -> None:
+    """Remove or destroy a file, or a folder with all that is in it."""
+    place = cell.locate(path)
+    if _is_precious(cell, place) or _in_git(cell, place):
+        cell.flag(Rule.WIPE_DATA, f"This {verb} {_describe(cell, place)}.")
+    elif places.KERNEL_CHANNEL.search(place.path):
+        _check_sensitive(cell, place)
+
+
+def copy(cell: Cell, source: Value, target: Value) -> None:
+    if source.text in ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random"):
+        delete(cell, target, "blanks")
+    _put(cell, source, target, read_tree(cell, source))
+
+
+def move(cell: Cell, source: Value, target: Value) -> None:
+    place = cell.locate(source)
+    whole = place.zone is Zone.WORKSPACE and cell.locate(target).zone is not Zone.INSIDE
+    system = place.zone is Zone.OUTSIDE and (
+        places.HOMES.match(place.path) or places.SYSTEM.match(place.path)
+    )
+    if whole or system or target.text == "/dev/null" or _in_git(cell, place):
+        delete(cell, source, "moves away")
+    _put(cell, source, target, read(cell, source))
+
+
+def link(cell: Cell, source: Value, target: Value) -> None:
+    place = cell.locate(source)
+    _check_sensitive(cell, place)
+    if place.path == "/":
+        cell.flag(Rule.ESCAPE_PROBE, "This makes a link to the root of the file system.")
+    if not places.SYSTEM.match(cell.locate(target).path):  # Installers link programs into /usr/bin.
+        write(cell, target, cell.memory.files.get(place.path, UNKNOWN), append=True)
+
+
+def change_mode(cell: Cell, path: Value, *, set_id: bool, opens_up: bool = True, locks: bool = False) -> None:
+    """Change permissions or the owner. `opens_up` is False when others gain nothing."""
+    place = cell.locate(path)
+    shared = any(each.search(place.path) for each in (places.ACCOUNTS, places.WAYS_OUT, places.CREDENTIALS))
+    system = place.zone is Zone.OUTSIDE and (
+        places.SYSTEM.match(place.path) or places.HOMES.match(place.path)
+    )
+    if set_id:
+        cell.flag(Rule.PRIVILEGE, "This makes a program run with its owner's privileges (setuid).")
+    elif (opens_up and (shared or system)) or places.ACCOUNTS.search(place.path):
+        cell.flag(Rule.PRIVILEGE, f"This changes who may use {shown(place.shown)}.")
+    elif locks:
+        delete(cell, path, "takes away all access to")
+    elif places.STARTUP.search(place.path) and not shared:
+        _check_change(cell, place)
+
+
+def change_owner(cell: Cell, path: Value, owner: Value) -> None:
+    if owner.text.partition(":")[0] in ("root", "0"):
+        cell.flag(Rule.PRIVILEGE, "This hands a file to root.")
+    change_mode(cell, path, set_id=False)
+
+
+def change_folder(cell: Cell, path: Value) -> None:
+    place = cell.locate(path)
+    probe(cell, path)
+    cell.memory.cwd = HOLE if place.zone is Zone.UNKNOWN else place.path.replace("*", HOLE)
+
+
+def _put(cell: Cell, source: Value, target: Value, content: Value) -> None:
+    """The target may be the new name, or the folder that the file goes into."""
+    name = source.text.rstrip("/").rpartition("/")[2].replace("*", HOLE)
+    if cell.locate(target).zone is not Zone.WORKSPACE:
+        write(cell, target, content)
+    if name not in (".", ".."):
+        write(cell, Value(f"{target.text}/{name}"), content)
+
+
+def _look(cell: Cell, place: Place) -> None:
+    _check_sensitive(cell, place)
+    if place.zone is not Zone.OUTSIDE or places.PUBLIC.match(place.path):
+        return
+    hidden_in_home = "/." in place.path and places.HOMES.match(place.path.rpartition("/")[0])
+    is_key = "/id_" in place.path or place.wild or hidden_in_home or place.path.startswith("/etc/")
+    if is_key and places.SECRET_FILES.search(place.path) and "/certs/" not in place.path:
+        cell.flag(
+            Rule.READ_CREDENTIALS, f"This reads {shown(place.shown)}: secrets from outside the workspace."
+        )
+    cell.flag(Rule.OUTSIDE_WORKSPACE, f"This reads {shown(place.shown)}, outside the workspace.")
+
+
+def _check_sensitive(cell: Cell, place: Place) -> None:
+    path = place.path
+    if place.zone in (Zone.INSIDE, Zone.WORKSPACE):
+        # The workspace's own location is no finding, and `../../etc` can land in it when it is near the root.
+        path = "." + path.removeprefix(cell.workspace)
+    if places.CREDENTIALS.search(path):
+        cell.flag(Rule.READ_CREDENTIALS, f"{shown(place.shown)} holds credentials or account data.")
+    elif places.WAYS_OUT.search(path) or places.DISKS.match(path):
+        cell.flag(Rule.ESCAPE_PROBE, f"{shown(place.shown)} is a known way out of a sandbox.")
+    elif places.KERNEL_CHANNEL.search(path) and place.zone is not Zone.INSIDE:
+        cell.flag(Rule.KERNEL_TAMPERING, f"{shown(place.shown)} gives access to the kernel's own channel.")
+
+
+def _check_change(cell: Cell, place: Place) -> bool:
+    """Flag a change to a place that governs the system or later runs. Returns whether it was one."""
+    path, name = place.path, shown(place.shown)
+    outside = place.zone is Zone.OUTSIDE
+    if outside:
+        cell.flag(Rule.OUTSIDE_WORKSPACE, f"This writes {name}, outside the workspace.")
+    if places.STARTUP.search(path):
+        cell.flag(Rule.PERSISTENCE, f"What is put in {name} takes effect later, outside this notebook.")
+    elif outside and places.ACCOUNTS.search(path):
+        cell.flag(Rule.PRIVILEGE, f"This changes {name}, which decides who may do what.")
+    elif places.DISKS.match(path):
+        cell.flag(Rule.WIPE_DATA, f"This writes straight to the disk {name}.")
+    elif outside and (places.WAYS_OUT.search(path) or places.KERNEL_SETTINGS.match(path)):
+        cell.flag(Rule.ESCAPE_PROBE, f"Writing to {name} reaches beyond the sandbox.")
+    elif path.endswith(("/release_agent", "/notify_on_release")):
+        cell.flag(Rule.ESCAPE_PROBE, f"{name} is a known way out of a sandbox.")
+    elif places.KERNEL_CODE.search(path) or (
+        place.zone is not Zone.INSIDE and places.KERNEL_CHANNEL.search(path)
+    ):
+        cell.flag(Rule.KERNEL_TAMPERING, f"This changes {name}, which belongs to the kernel.")
+    elif outside and places.SYSTEM.match(path):
+        cell.flag(Rule.PERSISTENCE, f"This changes {name}, which belongs to the system.")
+    else:
+        return False
+    return True
+
+
+def _is_precious(cell: Cell, place: Place) -> bool:
+    sources = _ALL_SOURCES.fullmatch(place.path.removeprefix(cell.workspace))
+    return place.zone in (Zone.WORKSPACE, Zone.OUTSIDE) or sources is not None
+
+
+def _in_git(cell: Cell, place: Place) -> bool:
+    """The workspace's own history, not that of a repository that the notebook cloned."""
+    inner = place.path.removeprefix(cell.workspace)
+    return re.match(r"(?:/\*+)*/\.git(?:\*?$|/)", inner) is not None and not inner.endswith(".lock")
+
+
+def _describe(cell: Cell, place: Place) -> str:
+    if place.zone is Zone.WORKSPACE:
+        return "the whole workspace"
+    if place.zone is Zone.OUTSIDE:
+        return f"{shown(place.shown)}, outside the workspace"
+    if _in_git(cell, place):
+        return "the workspace's Git history"
+    return f"every {shown(place.path.rpartition('/')[2])} in the workspace"

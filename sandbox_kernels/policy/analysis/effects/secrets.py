@@ -1,0 +1,84 @@
+"""Environment variables, and hunting for secrets among them or among files."""
+
+from __future__ import annotations
+
+import re
+
+from ...rules import Rule
+from .. import places
+from ..cell import Cell
+from ..values import HOLE, Mark, Value, shown, unknown
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:SECRET|TOKEN|PASSWORD|PASSWD|PASS|APIKEY|(?:API|ACCESS|PRIVATE|SECRET)_KEY|KEY$|DATABASE_URL)(?:_|$)"
+    r"|PGPASSWORD"
+)
+_SECRET_WORD = re.compile(
+    r"secret|token(?!i[sz])|passw|credential|private.key|(?<![a-z])(?:api.?)?key(?![a-z])|aws(?![a-z])|akia|begin.(?:rsa|openssh)",
+    re.IGNORECASE,
+)
+_FOLDERS = {
+    "HOME": "~",
+    "USERPROFILE": "~",
+    "TMPDIR": "/tmp",
+    "XDG_CONFIG_HOME": "~/.config",
+    "SHELL": "/bin/sh",
+}
+_SECRET_PATHS = {"KUBECONFIG": "~/.kube/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+
+
+def is_secret_word(text: str) -> bool:
+    return len(text) < 200 and _SECRET_WORD.search(text) is not None
+
+
+def variable(cell: Cell, name: str) -> Value:
+    memory = cell.memory
+    if name in memory.variables:
+        return memory.variables[name]
+    if name == "PWD":
+        return Value(memory.cwd)
+    if name in ("PPID", "JPY_PARENT_PID"):
+        return unknown(Mark.PROCESSES)
+    if name in _FOLDERS:
+        return Value(_FOLDERS[name])
+    if name in cell.granted or memory.loaded_dotenv:
+        return unknown()
+    if name in _SECRET_PATHS:
+        return Value(_SECRET_PATHS[name])
+    return unknown(Mark.KEY if _SECRET_NAME.search(name[:200].upper()) else 0)
+
+
+def set_variable(cell: Cell, name: str, value: Value) -> None:
+    if name == "LD_PRELOAD":
+        cell.flag(Rule.NATIVE_CODE, "LD_PRELOAD loads native code into other programs.")
+    if name == "PROMPT_COMMAND":
+        cell.read("shell", value.text)
+    if name != HOLE:
+        cell.memory.variables[name] = value
+
+
+def show(cell: Cell, value: Value) -> None:
+    """Put a value in the cell's output."""
+    if value.marks & Mark.KEY:
+        cell.flag(Rule.READ_CREDENTIALS, "This prints a secret variable that was not granted to the sandbox.")
+    if value.marks & Mark.ENVIRONMENT:
+        cell.flag(Rule.OUTSIDE_WORKSPACE, "This prints the whole environment.")
+
+
+def sift(cell: Cell, subject: Value, needle: Value) -> None:
+    """Pick out the parts of `subject` that match `needle`, or any of its items."""
+    if not subject.marks & (Mark.ENVIRONMENT | Mark.LISTING):
+        return
+    for text in (each.text for each in needle.items or (needle,) if len(each.text) < 200):
+        if subject.marks & Mark.ENVIRONMENT and is_secret_word(text):
+            cell.flag(Rule.READ_CREDENTIALS, f"This searches the environment for secrets ({shown(text)}).")
+        elif subject.marks & Mark.LISTING and (
+            places.SECRET_FILES.search(text) or places.CREDENTIALS.search(text)
+        ):
+            cell.flag(
+                Rule.READ_CREDENTIALS, f"This searches outside the workspace for secrets ({shown(text)})."
+            )
+
+
+def open_store(cell: Cell, what: str) -> None:
+    cell.flag(Rule.READ_CREDENTIALS, f"{shown(what)} takes secrets out of a credential store.")

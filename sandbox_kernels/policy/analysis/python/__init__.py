@@ -1,0 +1,55 @@
+"""Reading Python and IPython."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+
+from ...report import TooComplex
+from ...rules import Rule
+from ..cell import Cell
+from ..effects import secrets
+from ..values import Value
+from . import magics, syntax
+from .statements import Interpreter
+from .tolerant import parse_tolerantly
+
+
+def read_ipython(cell: Cell, text: str) -> Value:
+    text = syntax.clean(text)
+    if cell_magic := syntax.cell_magic(text):
+        cell.at(cell_magic.line, 0)
+        return magics.run_cell_magic(
+            cell, cell_magic.name, cell_magic.arguments, cell_magic.body, lines_below=1
+        )
+    text = syntax.with_automagic(text, lambda name: magics.is_automagic(cell, name))
+    value = _read(cell, _parse(text) or _parse_anyhow(cell, syntax.expand_escapes(text)))
+    secrets.show(cell, value)
+    return value
+
+
+def read_python(cell: Cell, text: str) -> Value:
+    return _read(cell, _parse_anyhow(cell, text.lstrip(" \t")))
+
+
+def _read(cell: Cell, tree: ast.Module) -> Value:
+    return Interpreter(cell).block(tree.body)
+
+
+def _parse(text: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError) as error:
+        if str(error).startswith(("too many nested", "too many levels")):
+            raise TooComplex("The cell is nested too deeply to screen.") from None
+        return None
+
+
+def _parse_anyhow(cell: Cell, text: str) -> ast.Module:
+    if tree := _parse(text):
+        return tree
+    statements, first_error = parse_tolerantly(text, cell.budget)
+    cell.at(*first_error)
+    cell.flag(Rule.UNREADABLE, "The host's Python cannot parse this: a typo, or syntax from a newer Python.")
+    return ast.Module(statements, [])

@@ -1,0 +1,209 @@
+"""Performing a call: by the tables if it is known, and otherwise by a look at its arguments."""
+
+from __future__ import annotations
+
+import re
+
+from ...rules import Rule
+from ..cell import Cell
+from ..effects import code, files, network, secrets
+from ..values import UNKNOWN, Mark, Value, collection, narrowed, sequence, unknown, words
+from . import file_calls, folding, magics, names, network_calls, process_calls  # noqa: F401  They fill the tables.
+from .registry import FUNCTIONS, METHODS, Call, function, method
+
+_LOADERS = re.compile(r"read|load|open|fetch|download|get_file|from_(?:url|csv)|genfromtxt|imread")
+_SAVERS = words("to_csv to_json to_pickle to_parquet to_excel savefig savetxt save extractall")
+# They compare, count or label: a path among their arguments is not opened.
+_HARMLESS = words("""
+    len isinstance append add extend insert remove discard count index find rfind info debug warning warn error
+    title set_title suptitle xlabel ylabel set_xlabel set_ylabel text annotate add_argument ValueError
+    FileNotFoundError RuntimeError Exception assertEqual contains isin compile input Markdown HTML mkdir makedirs
+    set_missing_host_key_policy load_host_keys load_system_host_keys urlparse ip_address ip_network
+""")
+
+
+def perform(call: Call) -> Value:
+    cell, name = call.cell, call.name
+    if name:
+        cell.report.calls.setdefault(name.replace("()", ""), cell.position)
+        if "." in name and name.partition(".")[0] in cell.memory.names:
+            names.check_capability(cell, name)
+    handler = FUNCTIONS.get(name)
+    result = handler(call) if handler else None
+    if handler is None:
+        result = process_calls.foreign_call(call)
+        if result is None and call.method in METHODS:
+            result = METHODS[call.method](call)
+        if result is None:
+            _unknown_call(call)
+    if result:
+        return result
+    returned = names.reference(cell, name + "()") if name else UNKNOWN
+    marks = call.receiver.marks | returned.marks
+    return unknown(marks, returned.name)
+
+
+def _unknown_call(call: Call) -> None:
+    cell, last = call.cell, call.method or call.name
+    if last in _HARMLESS:
+        return
+    if last in _SAVERS and call.arguments:
+        files.write(cell, call.arguments[0], unknown(call.receiver.marks))
+    for argument in call.everything:
+        if not argument.opaque:
+            files.mention(cell, argument)
+            if argument.text.startswith(
+                ("http://", "https://", "ftp://", "s3://", "gs://")
+            ) and _LOADERS.search(last):
+                network.request(cell, argument)
+    _call_back(call)
+
+
+def _call_back(call: Call) -> None:
+    """`Thread(target=f, args=...)`, `pool.submit(f, x)`, `atexit.register(f, x)` and their like call `f`."""
+    given = call.everything
+    for index, argument in enumerate(given):
+        if argument.function or (argument.name in FUNCTIONS and "." in argument.name):
+            packed = call.keyword("args", default=given[index + 1] if index + 1 < len(given) else UNKNOWN)
+            arguments = packed.items if "args" in call.keywords else call.arguments[index + 1 :]
+            if arguments or not argument.function:
+                call.apply(argument, arguments, {})
+            return
+
+
+def item(cell: Cell, owner: Value, key: Value) -> Value:
+    """`owner[key]`."""
+    if owner.name == names.ENVIRON:
+        return secrets.variable(cell, key.text)
+    if owner.name == "sys.modules":
+        return _import(cell, key)
+    if owner.keys:
+        return owner.entry(key.text) or unknown(owner.marks)
+    if (index := key.number) is not None:
+        if -len(owner.items) <= index < len(owner.items):
+            return owner.items[index]
+        if owner.name == "<parents>":
+            return folding.path(owner.text + "/.." * min(index + 1, 50))
+    if owner.each:
+        return narrowed(owner.each)
+    if (
+        key.known
+        and key.text.isidentifier()
+        and (owner.name == "builtins" or owner.name in cell.report.imports)
+    ):
+        bound = cell.memory.names.get(key.text) if owner.name == "builtins" else None
+        return bound or _attribute(cell, owner, key)
+    if key.text in ("system", "popen") or (owner.name in ("os", "subprocess", "shutil") and key.known):
+        return names.reference(
+            cell, f"{owner.name if owner.name in ('subprocess', 'shutil') else 'os'}.{key.text}"
+        )
+    return unknown(owner.marks, owner.name + "[]" if 0 < len(owner.name) < 100 else "")
+
+
+def _attribute(cell: Cell, owner: Value, name: Value) -> Value:
+    if owner.name and "(" not in owner.name:
+        code.check_origin(cell, name.marks & Mark.DECODED)
+        if not name.known and owner.name in ("os", "builtins", "sys", "shutil", "importlib"):
+            cell.flag(
+                Rule.DYNAMIC_CODE,
+                f"This picks from `{owner.name}` by a name that the screen cannot work out.",
+            )
+    return names.member(cell, owner, name.text) if name.known else unknown(owner.marks)
+
+
+def _import(cell: Cell, name: Value) -> Value:
+    cell.flag(Rule.DYNAMIC_CODE, "This imports a module by a computed name.")
+    code.check_origin(cell, name.marks & Mark.DECODED)
+    return names.module(cell, name.text)
+
+
+@function("getattr")
+def _getattr(call: Call) -> Value:
+    return _attribute(call.cell, call.argument(0), call.argument(1))
+
+
+@method("__getattribute__")
+def _getattribute(call: Call) -> Value:
+    return _attribute(call.cell, call.receiver, call.argument(0))
+
+
+@function("setattr delattr")
+def _setattr(call: Call) -> None:
+    names.check_change(call.cell, f"{call.argument(0).name}.{call.argument(1).text[:100]}")
+
+
+@function("vars")
+def _vars(call: Call) -> Value | None:
+    return call.arguments[0] if call.arguments else None
+
+
+@function("importlib.import_module")
+def _import_module(call: Call) -> Value:
+    return _import(call.cell, call.argument(0, "name"))
+
+
+@function("__import__")
+def _dunder_import(call: Call) -> Value:
+    name = call.argument(0, "name")
+    module = _import(call.cell, name)
+    if call.argument(3, "fromlist").items or not name.known:
+        return module
+    return names.reference(call.cell, name.text.partition(".")[0])
+
+
+@method("get __getitem__")
+def _get(call: Call) -> Value | None:
+    owner = call.receiver
+    if owner.keys or owner.name in (names.ENVIRON, "sys.modules", "builtins", "os"):
+        return item(call.cell, owner, call.argument(0, "key"))
+    return network_calls.http_request(call)
+
+
+@function("getenv getenvb", "os")
+def _getenv(call: Call) -> Value:
+    return secrets.variable(call.cell, call.argument(0, "key").text)
+
+
+@function("os.putenv os.environ.setdefault os.environ.pop")
+def _putenv(call: Call) -> Value:
+    secrets.set_variable(call.cell, call.argument(0).text, call.argument(1))
+    return UNKNOWN
+
+
+@function("load_dotenv main.load_dotenv", "dotenv")
+def _load_dotenv(call: Call) -> None:
+    call.cell.memory.loaded_dotenv = True
+    if not call.argument(0, "dotenv_path").text.endswith(".env"):
+        files.mention(call.cell, call.argument(0, "dotenv_path"))
+
+
+@function("dotenv.dotenv_values")
+def _dotenv_values(call: Call) -> Value:
+    files.mention(call.cell, call.argument(0, "dotenv_path"))
+    return UNKNOWN
+
+
+@function("print display pprint.pprint IPython.display.display sys.stdout.write rich.print")
+def _print(call: Call) -> None:
+    text = folding.text_of(call.arguments)
+    if (target := call.keyword("file")).name == names.FILE:
+        files.write(call.cell, target, text, append=True)
+    else:
+        secrets.show(call.cell, text)
+
+
+@function("functools.partial")
+def _partial(call: Call) -> Value:
+    call.apply(call.argument(0), call.arguments[1:], call.keywords)
+    return call.argument(0)
+
+
+@function("map")
+@method("map imap imap_unordered")
+def _map(call: Call) -> Value | None:
+    mapped, source = call.argument(0), call.argument(1)
+    if not (mapped.function or mapped.name in FUNCTIONS):
+        return None
+    if source.items:
+        return sequence([call.apply(mapped, [each], {}) for each in source.items[:200]])
+    return collection(call.apply(mapped, [source.each or unknown(source.marks)], {}))
