@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable, Mapping, Sequence
 
 from . import packets
 from .packets import Decoder, Packet
 from .session import DATA, OPEN, BridgeError, Session, Stream
+from .splices import Splices, Watch
 
 JUPYTER_CHANNELS = ("shell", "control", "stdin", "iopub")
 """Each packet is one Jupyter message, without routing or signature."""
@@ -22,7 +24,10 @@ _READ_SIZE = 256 << 10
 
 
 class Link:
-    """The host opens one stream for each of `CHANNELS`, and they last as long as the link."""
+    """The host opens one stream for each of `CHANNELS`, and they last as long as the link.
+
+    Streams of any other kind are `splices`, which either end may open.
+    """
 
     def __init__(
         self,
@@ -32,6 +37,8 @@ class Link:
         host: bool,
         token: bytes,
         limits: Mapping[str, int],
+        watch: Watch,
+        accept: Callable[[str], socket.socket | None],
         first: bytes = b"",
     ) -> None:
         """`limits` bounds a received packet on each channel. `first` is written ahead of the hello."""
@@ -40,6 +47,7 @@ class Link:
         self._read = read
         self._write = write
         self._session = Session(host=host, token=token, urgent=(AGENT, "control", "stdin"))
+        self.splices = Splices(self._session, watch, accept)
         self._decoders = {channel: Decoder(limits[channel]) for channel in CHANNELS}
         self._streams = {channel: self._session.open(channel) for channel in CHANNELS} if host else {}
         self._unsent = memoryview(first)
@@ -61,17 +69,10 @@ class Link:
 
     def flush(self) -> bool:
         """Write what the link takes now. True means: call again when it is writable."""
-        while True:
-            if not self._unsent:
-                self._unsent = memoryview(self._session.data_to_send())
-                if not self._unsent:
-                    return False
-            try:
-                self._unsent = self._unsent[self._write(self._unsent) :]
-            except BlockingIOError:
-                return True
-            except OSError:  # The peer is gone. Reading finds that out, after its last words.
-                self._unsent = memoryview(b"")
+        self.splices.deliver()
+        blocked = self._write_frames()
+        self.splices.refresh()
+        return blocked
 
     def receive(self) -> list[tuple[str, Packet]]:
         """Read once, so that a flood cannot hold up the caller's loop. Raises `BridgeError`."""
@@ -85,16 +86,31 @@ class Link:
         received = []
         for event in self._session.receive(data):
             channel = event.stream.kind
-            if event.type == DATA:
+            if channel not in self._decoders:
+                self.splices.on_event(event)
+            elif event.type == DATA:
                 self._session.consume(event.stream, len(event.data))
                 received += [(channel, packet) for packet in self._decoders[channel].feed(event.data)]
             else:
                 self._adopt(event.type, event.stream)
         return received
 
+    def _write_frames(self) -> bool:
+        while True:
+            if not self._unsent:
+                self._unsent = memoryview(self._session.data_to_send())
+                if not self._unsent:
+                    return False
+            try:
+                self._unsent = self._unsent[self._write(self._unsent) :]
+            except BlockingIOError:
+                return True
+            except OSError:  # The peer is gone. Reading finds that out, after its last words.
+                self._unsent = memoryview(b"")
+
     def _adopt(self, type: int, stream: Stream) -> None:
         if type != OPEN:
             raise BridgeError(f"the end of the {stream.kind} channel")
-        if stream.kind not in CHANNELS or stream.kind in self._streams:
+        if stream.kind in self._streams:
             raise BridgeError("a stream that nobody asked for")
         self._streams[stream.kind] = stream

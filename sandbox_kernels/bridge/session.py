@@ -28,6 +28,7 @@ MAX_PAYLOAD = 64 << 10
 MAX_STREAMS = 256
 MAX_KIND = 32
 MAX_PREAMBLE = 64 << 10
+MAX_UNSENT_FRAMES = 1 << 16
 
 HELLO = struct.Struct(">H16sI")
 FRAME = struct.Struct(">BII")
@@ -119,6 +120,8 @@ class Session:
 
     def receive(self, data: bytes) -> list[Event]:
         """Take any piece of the peer's bytes. At most one unfinished frame is kept."""
+        if len(self._frames) > MAX_UNSENT_FRAMES:
+            raise BridgeError("frame after frame without reading the answers")
         data = self._incoming + data
         start = 0 if self._greeted else self._read_hello(data)
         events = []
@@ -168,9 +171,8 @@ class Session:
         end = found + len(MAGIC) + HELLO.size
         if found < 0 or len(data) < end:
             return 0
-        if (
-            data[end - HELLO.size : end] != self._hello
-        ):  # One guess ends the session, so timing tells nothing.
+        # One guess ends the session, so timing tells nothing.
+        if data[end - HELLO.size : end] != self._hello:
             raise BridgeError("a hello with the wrong version, token or epoch")
         self._greeted = True
         return end

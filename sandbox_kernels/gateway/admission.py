@@ -131,7 +131,7 @@ def refusal(request: Message, name: str, reason: str) -> Message | None:
 
 
 def debugger_refusal(request: Message, reason: str) -> Message:
-    content = {
+    content: Json = {
         "type": "response",
         "seq": 0,
         "request_seq": request.content.get("seq"),

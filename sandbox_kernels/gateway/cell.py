@@ -1,9 +1,10 @@
 """One cell's way through the gateway, as a state machine with no I/O.
 
-    queued → screened → audited → prepared → running → settling → replied
+    queued → screened → audited → prepared → running → settling → attended → replied
 
 A cell is settling once the kernel has sent either its reply or its idle status. The gateway holds both until
-it has both, so that it can still add words of its own, and so that all output is ahead of the reply.
+it has both, so that it can still add words of its own, and so that all output is ahead of the reply. The
+attendants do their work before it is prepared, and once it has settled.
 
 A refused cell is not answered on the spot. The kernel gets a stub that only fails, and so supplies the
 execution count and the busy state; on the way back, the stub's code and error are replaced.
@@ -34,6 +35,7 @@ RUN_ALL_GRACE = 0.05
 # A syntax error looks up no name, and opens no debugger.
 _STUBS = {"python": ")", "bash": "false", "r": ")"}
 _LARGEST_ERROR = 1 << 20
+_LEAST_ATTENDANCE = 120.0
 
 
 class Phase(enum.IntEnum):
@@ -43,6 +45,7 @@ class Phase(enum.IntEnum):
     PREPARED = enum.auto()
     RUNNING = enum.auto()
     SETTLING = enum.auto()
+    ATTENDED = enum.auto()
     REPLIED = enum.auto()
 
 
@@ -84,11 +87,11 @@ class Cell:
     def audited(self, problem: Failure | None) -> None:
         self._enter(Phase.AUDITED)
         self.failure = self.failure or problem
-        self._refused = self.failure is not None
 
     def prepare(self, language: str) -> Message | None:
         """What the kernel is to get. None if the cell is refused and the language has no stub."""
         self._enter(Phase.PREPARED)
+        self._refused = self.failure is not None
         if not self._refused:
             return self.request
         if language.lower() not in _STUBS:
@@ -102,14 +105,25 @@ class Cell:
         self._enter(Phase.RUNNING)
         self.started = self._clock()
         self._timeout = timeout
+        self.due = None
         if not forwarded:
             self._received("reply", RUN_ALL_GRACE)
         elif timeout is not None:
             self.due = self.started + timeout
 
+    def await_attendants(self, timeout: float | None) -> None:
+        """Their work on either side of the cell may take as long as the cell itself."""
+        if self.settled:
+            self.phase = Phase.ATTENDED
+        self.due = None if timeout is None else self._clock() + max(timeout, _LEAST_ATTENDANCE)
+
+    @property
+    def in_kernel(self) -> bool:
+        return Phase.RUNNING <= self.phase <= Phase.SETTLING
+
     @property
     def settled(self) -> bool:
-        return not self._awaited
+        return self.in_kernel and not self._awaited
 
     @property
     def stops_the_rest(self) -> bool:
@@ -119,6 +133,9 @@ class Cell:
     def tick(self) -> Overdue | None:
         """Call when `due` has come. Says what must be done to the kernel, if anything."""
         self.due = None
+        if not self.in_kernel:
+            self.failure = failures.died("Files were still on their way after `cell_timeout`.")
+            return Overdue.KILL
         if "reply" not in self._awaited or self._timeout is None:
             self._awaited.clear()
             return None
@@ -157,6 +174,11 @@ class Cell:
                 self._where = tuple(map(str, lines[:-1]))  # Where the interrupt found it.
             return []
         return self._take_notices() + self._within_budget(message)
+
+    def tell(self, text: str) -> list[Message]:
+        """Take a notice, and give what to publish now."""
+        self.notices.append(text)
+        return self._take_notices() if "echo" in self._shown else []
 
     def on_oversized(self, size: int, limit: int) -> list[Message]:
         """Take an output that was too large even to read."""
@@ -197,6 +219,7 @@ class Cell:
         error["traceback"] = [*self._where, *error["traceback"]]
         published = [wire.status("busy", self.request)] if self._first("busy") else []
         published += [] if self.silent else self._opening(count)
+        published += self._take_notices()
         published.append(Message.create("error", error, self.request))
         content: Json = {"status": "error", "execution_count": count, "user_expressions": {}, "payload": []}
         metadata = {"status": "error", "sandbox": {"error": failure.name, "state_lost": failure.state_lost}}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..backends.base import Ending
+from ..errors import SandboxError
 from ..settings import Settings, format_limit
-from ..text import format_size
+from ..text import format_size, printable
 from .wire import Json
 
 KEPT = "Your variables are intact."
@@ -84,6 +85,11 @@ def _too_long(seconds: float) -> str:
 def not_running(cause: Failure) -> Failure:
     summary = f"This cell did not run, because the kernel had ended. Restart it. The cause: {cause.summary}"
     return Failure("SandboxDied", summary, state_lost=True)
+
+
+def attendant_failed(problem: SandboxError, *, ran: bool) -> Failure:
+    what = "The cell ran, but what follows it failed." if ran else "The cell did not run."
+    return Failure("SandboxError", f"{what} {printable(str(problem))} {KEPT}")
 
 
 def oversized_reply(limit: int) -> Failure:

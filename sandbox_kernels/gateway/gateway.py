@@ -18,6 +18,7 @@ from .clients import Clients
 from .endpoint import Answer, Endpoint
 from .kernel import Kernel
 from .loop import Loop
+from .staff import Staff
 from .wire import Json, Malformed, Message
 
 _MAX_HELD = 10_000
@@ -35,6 +36,7 @@ class Gateway:
         self._held: deque[tuple[str, Message]] = deque(maxlen=_MAX_HELD)
         self._starting: Answer | None = None
         self._awaiting_end: list[Answer] = []
+        self._staff = Staff()
         self._closing = False
         self._orphaned = False
         self.clients = Clients(config.connection)
@@ -71,7 +73,9 @@ class Gateway:
             self.clients.restore_files()
             home, kernel_id = self._registration.folder, self._config.kernel_id
             request = dataclasses.replace(request, private=(*request.private, *self._files))
-            self.kernel = Kernel(self._loop, self.clients, request, home, kernel_id, notices, self._changed)
+            self.kernel = Kernel(
+                self._loop, self.clients, request, home, self._staff, kernel_id, notices, self._changed
+            )
         except SandboxError as error:
             answer(error)
             return
@@ -82,6 +86,8 @@ class Gateway:
         """Says whether there was a kernel to signal."""
         if self.kernel is None or self.kernel.relay is None:
             return False
+        if name == "SIGINT":
+            self.kernel.relay.note_interrupt()
         self.kernel.sandbox.order("signal", name=name)
         return True
 
@@ -103,6 +109,7 @@ class Gateway:
 
     def release(self) -> None:
         self.clients.close()
+        self._staff.close()
         if self._orphaned:
             registry.remove_files(self._files)
         self._registration.withdraw()

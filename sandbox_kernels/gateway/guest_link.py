@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
 from ..bridge.packets import SMALL_PART, Packet
@@ -16,7 +17,7 @@ from .wire import Json, Malformed, dumps
 
 
 class GuestLink:
-    """Sends the agent its code, `config` and the `seed`, and then carries packets until it is closed.
+    """Sends the agent its code and `config`, and then carries packets until it is closed.
 
     `closed` is called once, when the guest closes the link, or with the reason when the link cannot go on.
     """
@@ -26,8 +27,9 @@ class GuestLink:
         loop: Loop,
         connection: socket.socket,
         config: Mapping[str, object],
-        seed: Iterator[tuple[Json, bytes]] | None,
         message_limit: int,
+        *,
+        accept: Callable[[str], socket.socket | None],
         received: Callable[[str, Packet], None],
         closed: Callable[[str | None], None],
     ) -> None:
@@ -35,7 +37,7 @@ class GuestLink:
         self.is_open = True
         self._loop = loop
         self._socket = connection
-        self._seed = seed
+        self._seed: Iterator[tuple[Json, bytes]] | None = None
         self._received = received
         self._closed = closed
         connection.setblocking(False)
@@ -46,7 +48,9 @@ class GuestLink:
             host=True,
             token=token,
             limits=dict.fromkeys(CHANNELS, message_limit) | small,
-            first=bundle.payload({**config, "token": token.hex(), "seeded": seed is not None}),
+            watch=self._watch,
+            accept=accept,
+            first=bundle.payload({**config, "token": token.hex()}),
         )
         loop.watch(connection.fileno(), self._on_ready, write=True)
 
@@ -59,11 +63,31 @@ class GuestLink:
             self._link.send(channel, parts)
             self._flush()
 
+    def release(self, seed: Iterable[tuple[Json, bytes]]) -> None:
+        """Let an agent that was told to hold its kernel start it, once it has written these files."""
+        self._seed = iter(seed)
+        self._flush()
+
+    def splice(self, service: str, end: socket.socket) -> None:
+        if self.is_open:
+            self._link.splices.open(service, end)
+            self._flush()
+        else:
+            end.close()
+
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
             self._loop.unwatch(self._socket.fileno())
             self._socket.close()
+            self._link.splices.close()
+
+    def _watch(self, descriptor: int, read: bool, write: bool) -> None:
+        self._loop.watch(descriptor, partial(self._pump, descriptor), read=read, write=write)
+
+    def _pump(self, descriptor: int) -> None:
+        self._link.splices.pump(descriptor)
+        self._flush()
 
     def _on_ready(self) -> None:
         problem = None
@@ -79,7 +103,7 @@ class GuestLink:
         if self.is_open and (problem or self._link.closed):
             self.close()
             self._closed(problem)
-        elif self.is_open:
+        else:
             self._flush()
 
     def _send_seed(self) -> None:
@@ -90,5 +114,7 @@ class GuestLink:
                 self._seed = None
 
     def _flush(self) -> None:
+        if not self.is_open:
+            return
         more = self._link.flush() or (self._seed is not None and self._link.backlog(SEED) < WINDOW)
         self._loop.watch(self._socket.fileno(), self._on_ready, write=more)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,14 @@ from ..control.requests import StartRequest
 from ..errors import SandboxError
 from ..policy import Screen, SecurityPolicy
 from . import failures, meter
+from .attendance import Attendance
 from .checkpoint import Checkpoint
 from .clients import Clients
 from .failures import Failure
 from .loop import Loop
 from .relay import Relay
 from .sandbox import Sandbox
+from .staff import Staff
 from .wire import Json
 
 _USAGE = ("memory", "peak_memory", "cpu_seconds", "pids", "scratch")
@@ -33,6 +36,7 @@ class Kernel:
         clients: Clients,
         request: StartRequest,
         home: Path,
+        staff: Staff,
         kernel_id: str,
         notices: list[str],
         changed: Callable[[], None],
@@ -56,8 +60,16 @@ class Kernel:
             SecurityPolicy.load(name) for name in (settings.policy, settings.minimum_policy) if name
         ]
         self._audit = AuditLog(Path(settings.audit_log or locations.default_audit_log()), kernel_id)
+        attendance = Attendance(loop, self, self._audit)
         self.sandbox = Sandbox(
-            loop, request, home, ready=self._ready, received=self._received, ended=self._ended
+            loop,
+            request,
+            home,
+            staff,
+            attendance,
+            ready=self._ready,
+            received=self._received,
+            ended=self._ended,
         )
 
     @property
@@ -87,6 +99,19 @@ class Kernel:
             "limits": {name: dataclasses.asdict(limit) for name, limit in sandbox.limits.items()},
             "usage": {name: reading.get(name) for name in _USAGE},
         }
+
+    def splice(self, service: str, end: socket.socket) -> None:
+        self.sandbox.splice(service, end)
+
+    def tell(self, text: str) -> None:
+        if self.relay is None:
+            self._notices.append(text)
+        else:
+            self.relay.tell(text)
+
+    def kill(self, reason: str) -> None:
+        if self.failure is None:
+            self.sandbox.kill(failures.died(reason))
 
     def _ready(self) -> None:
         sandbox, prepared, settings = self.sandbox, self.sandbox.prepared, self.sandbox.request.settings

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ _LONGEST_SLEEP = 86400.0  # zmq_poll takes its milliseconds in a C int.
 
 class Loop:
     def __init__(self) -> None:
+        self.thread = threading.get_ident()
         self._poller = zmq.Poller()
         self._watched: dict[Any, Callback] = {}
         self._timers: dict[Callback, float] = {}
@@ -27,10 +29,15 @@ class Loop:
         self.waker.setblocking(False)
         self.watch(self._woken.fileno(), self._run_posted)
 
-    def watch(self, source: int | zmq.Socket[bytes], callback: Callback, *, write: bool = False) -> None:
-        """Call back whenever a socket is readable, or with `write`, writable too."""
-        self._watched[source] = callback
-        self._poller.register(source, zmq.POLLIN | (zmq.POLLOUT if write else 0))
+    def watch(
+        self, source: int | zmq.Socket[bytes], callback: Callback, *, read: bool = True, write: bool = False
+    ) -> None:
+        """Call back whenever a socket is readable, or writable, or either."""
+        if read or write:
+            self._watched[source] = callback
+            self._poller.register(source, (zmq.POLLIN if read else 0) | (zmq.POLLOUT if write else 0))
+        else:
+            self.unwatch(source)
 
     def unwatch(self, source: int | zmq.Socket[bytes]) -> None:
         if self._watched.pop(source, None) is not None:

@@ -9,19 +9,22 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from ..bridge.packets import Packet
+from ..errors import SandboxError
 from ..settings import Settings
 from ..text import format_size
 from . import admission, failures, wire
 from .admission import COMMS, OUTPUTS, PUBLISHED
 from .budget import RateBudget, message_limit
-from .cell import Cell, Overdue
+from .cell import Cell, Overdue, Phase
 from .checkpoint import Checkpoint
 from .clients import Clients
 from .failures import Failure
 from .loop import Loop
 from .meter import Meter
+from .outbound import Outbound
 from .sandbox import Sandbox
 from .scheduler import Scheduler
 from .wire import Key, Message
@@ -48,6 +51,7 @@ class Relay:
         self._clock = clock
         self._settings: Settings = sandbox.request.settings
         self._scheduler = Scheduler()
+        self._outbound = Outbound(self._settings)
         self._rate = RateBudget(self._settings.max_output, clock)
         self._unanswered: dict[tuple[str, Key], deque[Message]] = {}
         self._statuses_owed = 0
@@ -67,8 +71,24 @@ class Relay:
         elif channel == "shell" and request.type not in COMMS:
             self._scheduler.add(request)
         else:
+            if request.type == "interrupt_request":
+                self.note_interrupt()
             self._forward(channel, request)
         self._advance()
+
+    def note_interrupt(self) -> None:
+        """An interrupt is on its way to the kernel, which would not know of a cell that is still being prepared."""
+        for cell in self._scheduler.running.values():
+            if cell.phase is Phase.AUDITED:
+                cell.failure = cell.failure or Failure("KeyboardInterrupt", "The cell had not begun to run.")
+
+    def tell(self, text: str) -> None:
+        cell = next((cell for cell in self._scheduler.running.values() if not cell.silent), None)
+        if cell is None:
+            self._notices.append(text)
+        else:
+            for message in cell.tell(text):
+                self._clients.send("iopub", message)
 
     def from_kernel(self, channel: str, packet: Packet) -> None:
         """Raises `Malformed`."""
@@ -76,6 +96,8 @@ class Relay:
         if not message.is_version_5:
             return
         cell = self._scheduler.running.get(message.parent_key)
+        if cell is not None and not cell.in_kernel:
+            cell = None
         if channel == "iopub":
             self._on_published(message, packet, cell)
         elif channel == "stdin":
@@ -83,7 +105,8 @@ class Relay:
         elif cell is not None and (channel, message.type) == ("shell", "execute_reply"):
             if not packet.whole:
                 cell.failure = cell.failure or failures.oversized_reply(self._message_limit)
-            cell.on_reply(message)
+            for reply in self._outbound.filter(message):
+                cell.on_reply(reply)
         else:
             self._on_reply(channel, message, packet)
         if cell is not None and cell.settled:
@@ -98,7 +121,8 @@ class Relay:
         running = list(self._scheduler.running.values())
         for cell in running:
             # A cell may end its kernel after it has replied, as `exit()` does.
-            if cell.reply is None and not (cell.failure and cell.failure.state_lost):
+            unfinished = cell.reply is None or cell.phase is Phase.ATTENDED
+            if unfinished and not (cell.failure and cell.failure.state_lost):
                 cell.failure = failure
             self._finish(cell)
         self._abort(None)
@@ -113,20 +137,32 @@ class Relay:
             return
         for item in self._scheduler.take_ready():
             if isinstance(item, Cell):
-                self._run(item)
+                self._prepare(item)
             else:
                 self._forward("shell", item)
         self._set_timer()
 
-    def _run(self, cell: Cell) -> None:
+    def _prepare(self, cell: Cell) -> None:
         if not cell.silent and cell.code.strip():
             cell.notices, self._notices = self._notices, []
         self._checkpoint.check_cell(cell)
+        if cell.failure is None:
+            cell.await_attendants(self._settings.cell_timeout)
+            self._sandbox.attendance.before_cell(partial(self._run, cell))
+        else:
+            self._run(cell, None)
+
+    def _run(self, cell: Cell, problem: SandboxError | None) -> None:
+        if self._sandbox.ending:
+            return
+        if problem is not None:
+            cell.failure = failures.attendant_failed(problem, ran=False)
         message = cell.prepare(self._sandbox.language)
         cell.run(self._settings.cell_timeout, forwarded=message is not None)
         self._last_route = cell.request.route
         if message is not None:
             self._sandbox.send("shell", message)
+        self._set_timer()
 
     def _forward(self, channel: str, request: Message) -> None:
         if request.type.endswith("_request"):
@@ -148,8 +184,9 @@ class Relay:
             reply = admission.refusal(request, failure.name, failure.summary) or reply
         elif reply.type == "create_subshell_reply":
             self._scheduler.add_subshell(str(reply.content.get("subshell_id"))[:256])
-        reply.route = request.route
-        self._clients.send(channel, reply)
+        for each in self._outbound.filter(reply):
+            each.route = request.route
+            self._clients.send(channel, each)
 
     def _on_input_request(self, message: Message, packet: Packet, cell: Cell | None) -> None:
         if message.type == "input_request" and packet.whole and self._rate.spend(packet.size):
@@ -176,7 +213,8 @@ class Relay:
             reason = self._rate.explain_once()
             published = [_notice_beside(message, reason)] if reason else []
         for each in published:
-            self._clients.send("iopub", each)
+            for filtered in self._outbound.filter(each):
+                self._clients.send("iopub", filtered)
 
     def _set_timer(self) -> None:
         times = [cell.due for cell in self._scheduler.running.values() if cell.due is not None]
@@ -196,6 +234,16 @@ class Relay:
         self._set_timer()
 
     def _settle(self, cell: Cell) -> None:
+        cell.await_attendants(self._settings.cell_timeout)
+        news, self._sandbox.news = self._sandbox.news, {}
+        self._sandbox.attendance.after_cell(news, partial(self._conclude, cell))
+        self._set_timer()
+
+    def _conclude(self, cell: Cell, problem: SandboxError | None) -> None:
+        if cell.phase is Phase.REPLIED or (self._sandbox.ending and (problem or self._sandbox.cause)):
+            return  # `end` has the reason.
+        if problem is not None and cell.failure is None:
+            cell.failure = failures.attendant_failed(problem, ran=True)
         content = cell.reply.content if cell.reply else {}
         cell.notices += self.meter.after_cell(self._sandbox.reading(), content)
         stops = cell.stops_the_rest and (cell.failure is not None or content.get("status") == "error")

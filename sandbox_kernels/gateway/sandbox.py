@@ -17,10 +17,12 @@ from ..plan import HOME, SCRATCH
 from ..text import Tail
 from ..workspace import Prepared
 from . import failures, meter, wire
+from .attendance import Attendance
 from .budget import message_limit
 from .failures import Failure
 from .guest_link import GuestLink
 from .loop import Loop
+from .staff import Staff
 from .supervisor import Supervisor
 from .wire import Malformed, Message
 
@@ -41,12 +43,17 @@ class Sandbox:
         loop: Loop,
         request: StartRequest,
         home: Path,
+        staff: Staff,
+        attendance: Attendance,
         *,
         ready: Callable[[], None],
         received: Callable[[str, Packet], None],
         ended: Callable[[], None],
     ) -> None:
         self.request = request
+        self.attendance = attendance
+        self.news: wire.Json = {}
+        """What the guest's services said as the last cell ended."""
         self.is_ready = False
         self.ending = False
         """The end has begun, so nothing more should be sent."""
@@ -69,6 +76,7 @@ class Sandbox:
             request,
             home,
             time.monotonic() + (timeout or _NO_TIMEOUT),
+            lambda prepared: attendance.attendants.extend(staff.hire(request, prepared, attendance)),
             lambda *connection: loop.post(partial(self._connected, *connection)),
             lambda *outcome: loop.post(partial(self._gone, *outcome)),
         )
@@ -82,6 +90,12 @@ class Sandbox:
     def order(self, op: str, **details: object) -> None:
         if self._link is not None:
             self._link.send(AGENT, [wire.dumps({"op": op, **details})])
+
+    def splice(self, service: str, end: socket.socket) -> None:
+        if self._link is None:
+            end.close()
+        else:
+            self._link.splice(service, end)
 
     def interrupt(self) -> None:
         if self.request.interrupt_mode == "message":
@@ -136,6 +150,8 @@ class Sandbox:
             connection.close()
             return
         plan, settings = prepared.plan, self.request.settings
+        attendants = self.attendance.attendants
+        jobs = [job for each in attendants if (job := each.before_kernel()) is not None]
         config = {
             "id": self.id,
             "command": [*plan.command, *self.request.extra_arguments],
@@ -145,10 +161,26 @@ class Sandbox:
             "home_links": plan.home_links,
             "scratch": [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")],
             "rlimits": dict(instance.rlimits),
+            "services": {each.name: each.options for each in attendants if each.options is not None},
+            "held": bool(jobs) or settings.workspace_mode == "discard",
         }
-        seed = prepared.seed() if settings.workspace_mode == "discard" else None
-        limit = message_limit(settings.max_output)
-        self._link = GuestLink(self._loop, connection, config, seed, limit, self._received, self._link_closed)
+        self._link = GuestLink(
+            self._loop,
+            connection,
+            config,
+            message_limit(settings.max_output),
+            accept=self.attendance.accept,
+            received=self._received,
+            closed=self._link_closed,
+        )
+        if config["held"]:
+            self.attendance.run(jobs, self._release)
+
+    def _release(self, problem: SandboxError | None) -> None:
+        if problem is not None and not self.ending:
+            self.kill(failures.died(str(problem)))
+        elif self._link is not None:
+            self._link.release(self.prepared.seed())
 
     def _received(self, channel: str, packet: Packet) -> None:
         if channel in JUPYTER_CHANNELS:
@@ -162,6 +194,8 @@ class Sandbox:
 
     def _on_report(self, report: wire.Json) -> None:
         self._vitals = meter.clean_vitals(report.get("vitals"))
+        if isinstance(news := report.get("news"), dict):
+            self.news = news
         if report.get("event") == "started" and "agent" in self._unproven:
             self._unproven.remove("agent")
             self.limits = self.instance.limits_in_force(self._vitals)
@@ -218,5 +252,6 @@ class Sandbox:
             self._loop.schedule(timer, None)
         if self._link is not None:
             self._link.close()
+        self.attendance.close()
         ended, self._on_ended = self._on_ended, lambda: None
         ended()

@@ -20,13 +20,14 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Its callbacks are called on its own thread: `connected` at most once, and then `ended` once."""
+    """Its callbacks are called on its own thread: `planned` and `connected` at most once, then `ended` once."""
 
     def __init__(
         self,
         request: StartRequest,
         home: Path,
         deadline: float,
+        planned: Callable[[workspace.Prepared], None],
         connected: Callable[[workspace.Prepared, Instance, socket.socket], None],
         ended: Callable[[Ending, SandboxError | None], None],
     ) -> None:
@@ -34,6 +35,7 @@ class Supervisor:
         self._request = request
         self._home = home
         self._deadline = deadline
+        self._planned = planned
         self._connected = connected
         self._ended = ended
         self._cancelled = threading.Event()
@@ -78,6 +80,7 @@ class Supervisor:
             session=request.session,
             private=request.private,
         )
+        self._planned(prepared)
         self._folder = self._home / f"{backend.name}-{self.id}"
         self._folder.mkdir(0o700)
         launch = Launch(self.id, self._folder, self._deadline, self._cancelled, _log_progress)

@@ -9,6 +9,7 @@ import signal
 import sys
 from typing import Any
 
+from . import services
 from .kernel import Kernel, LaunchError
 
 _PR_SET_DUMPABLE = 4
@@ -23,14 +24,15 @@ def main(config: dict[str, Any], link: tuple[int, int]) -> int:
         resource.setrlimit(getattr(resource, name), (lowest, lowest))
     try:
         _make_home(config["home"], config["home_links"])
+        offered = services.load(config)
         kernel = Kernel(config)
-        if not config["seeded"]:
+        if not config["held"]:
             kernel.start()  # First, so that it boots while this process imports pyzmq.
         try:
             from .relay import Relay
         except ImportError as error:
             raise LaunchError(f"The sandbox's Python, {sys.executable}, needs pyzmq: {error}.") from None
-        Relay(config, link, kernel).run()
+        Relay(config, link, kernel, offered).run()
     except LaunchError as error:
         print(error, file=sys.stderr)
         return 1

@@ -19,25 +19,16 @@ exec(read(int(read(10))))
 """
 """What a backend runs with `python -c`. It reads exactly `payload`, and leaves the rest of the link alone."""
 
-_MODULES = (
-    "bridge.link",
-    "bridge.packets",
-    "bridge.session",
-    "guest.agent",
-    "guest.kernel",
-    "guest.relay",
-    "guest.seed",
-    "guest.sockets",
-    "guest.vitals",
-)
+_FOLDERS = ("bridge", "guest", "guest/services")
 
 
 def payload(config: Mapping[str, object]) -> bytes:
     """The first bytes on the link: a program that runs `agent.main` with `config`."""
     package = Path(__file__).parent.parent
     sources = {
-        f"sandbox_kernels.{name}": package.joinpath(name.replace(".", "/") + ".py").read_text("utf-8")
-        for name in _MODULES
+        f"sandbox_kernels.{folder.replace('/', '.')}.{file.stem}": file.read_text("utf-8")
+        for folder in _FOLDERS
+        for file in sorted(package.glob(f"{folder}/*.py"))
     }
     loader = (package / "guest" / "loader.py").read_text("utf-8")
     program = f"{loader}\nrun({sources!a}, {json.dumps(config)!a})\n".encode()

@@ -23,7 +23,9 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self._sources.get(module.__name__, ""), module.__name__, "exec"), vars(module))
+        name = module.__name__
+        source = self._sources.get(name) or self._sources.get(f"{name}.__init__", "")
+        exec(compile(source, name, "exec"), vars(module))
 
 
 def run(sources: dict[str, str], config: str) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import time
 from functools import partial
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import zmq
 
 from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
-from . import vitals
+from . import services, vitals
 from .kernel import Kernel
 from .seed import SeedWriter
 from .sockets import KernelSockets
@@ -23,8 +25,20 @@ _LAST_WORDS_MS = 20
 
 
 class Relay:
-    def __init__(self, config: dict[str, Any], link: tuple[int, int], kernel: Kernel) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        link: tuple[int, int],
+        kernel: Kernel,
+        offered: dict[str, services.Service],
+    ) -> None:
         self._kernel = kernel
+        self._services = offered
+        self._listeners = {
+            listener.fileno(): (name, listener)
+            for name, each in offered.items()
+            for listener in each.listeners
+        }
         self._scratch = config["scratch"]
         self._seed = SeedWriter(config["cwd"])
         self._reading, self._writing = link
@@ -34,12 +48,14 @@ class Relay:
             host=False,
             token=bytes.fromhex(config["token"]),
             limits=dict.fromkeys(CHANNELS, 1 << 32),
+            watch=self._watch,
+            accept=self._accept,
         )
         self._zmq = KernelSockets(kernel.key)
         self._unconnected = {"shell", "control", "stdin"}
         self._announce_at: float | None = None
         self._children, wake = os.pipe()
-        for descriptor in (*link, wake):
+        for descriptor in (*link, wake, *self._listeners):
             os.set_blocking(descriptor, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
@@ -50,10 +66,10 @@ class Relay:
         """Returns when the kernel has ended and the host has been told, or when the link closes."""
         while not (self._link.established or self._link.closed):
             self._step(None)
-        for descriptor in (self._children, self._kernel.output):
+        for descriptor in (self._children, self._kernel.output, *self._listeners):
             self._poller.register(descriptor, zmq.POLLIN)
-        for channel, socket in self._zmq.sockets.items():
-            self._poller.register(socket, zmq.POLLIN | (zmq.POLLOUT if channel in self._unconnected else 0))
+        for channel, source in self._zmq.sockets.items():
+            self._poller.register(source, zmq.POLLIN | (zmq.POLLOUT if channel in self._unconnected else 0))
         status = self._kernel.reap()
         while status is None and not self._link.closed:
             if self._children in self._step(self._announce()):
@@ -68,10 +84,10 @@ class Relay:
         if self._reading in ready:
             for channel, packet in self._link.receive():
                 self._from_host(channel, packet.parts)
-        for channel, socket in self._zmq.sockets.items():
-            if ready.get(socket, 0) & zmq.POLLOUT:
+        for channel, source in self._zmq.sockets.items():
+            if ready.get(source, 0) & zmq.POLLOUT:
                 self._connected(channel)
-            if ready.get(socket, 0) & zmq.POLLIN:
+            if ready.get(source, 0) & zmq.POLLIN:
                 self._from_kernel(channel)
         if self._kernel.output in ready:
             printed = os.read(self._kernel.output, 1 << 16)
@@ -79,7 +95,20 @@ class Relay:
                 self._link.send(LOG, [printed])
         if self._children in ready:
             os.read(self._children, 4096)
+        for descriptor in ready:
+            if descriptor in self._listeners:
+                name, listener = self._listeners[descriptor]
+                with contextlib.suppress(OSError):
+                    self._link.splices.open(name, listener.accept()[0])
+            else:
+                self._link.splices.pump(descriptor)
         return ready
+
+    def _watch(self, descriptor: int, read: bool, write: bool) -> None:
+        self._poller.register(descriptor, (zmq.POLLIN if read else 0) | (zmq.POLLOUT if write else 0))
+
+    def _accept(self, name: str) -> socket.socket | None:
+        return services.answer(self._services[name]) if name in self._services else None
 
     def _from_host(self, channel: str, parts: list[bytes]) -> None:
         if channel == AGENT:
@@ -100,7 +129,8 @@ class Relay:
     def _from_kernel(self, channel: str) -> None:
         for parts in self._zmq.receive(channel):
             if channel == "shell" and b'"execute_reply"' in parts[0]:
-                self._report("vitals")  # Ahead of the reply, so that the host can explain a failure.
+                # Ahead of the reply, so that the host can explain a failure.
+                self._report("vitals", news={name: each.news() for name, each in self._services.items()})
             self._link.send(channel, parts)
 
     def _connected(self, channel: str) -> None:

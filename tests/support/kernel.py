@@ -146,7 +146,7 @@ class Kernel:
     def value(self, code):
         """Run a cell that must succeed, and give its last expression, which must be JSON."""
         *setup, last = code.strip().split("\n")
-        result = self.run("\n".join([*setup, f"print(__import__('json').dumps({last}))"]))
+        result = self.run("\n".join([*setup, "import json as _json", f"print(_json.dumps({last}))"]))
         assert result.status == "ok", "\n".join(result.content.get("traceback", []))
         return json.loads(result.stdout.splitlines()[-1])
 

@@ -1,0 +1,61 @@
+"""Attendants: what works beside one sandbox on the host, such as its proxy or the guard of its workspace.
+
+An attendant may have a partner in the guest, a module of `guest.services` with the same name. The two talk over
+side streams of the bridge, which each sees as an ordinary socket. All that the partner sends is hostile.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from typing import Any, Protocol
+
+Job = Callable[[], None]
+"""Work that blocks, and so gets a thread. The cell or the start waits for it, and fails with its `SandboxError`."""
+
+
+class Desk(Protocol):
+    """What the gateway does for an attendant. Any thread may call it, also after the sandbox has ended."""
+
+    def connect(self, service: str) -> socket.socket:
+        """A new connection to a guest service. It has a timeout, and ends when the sandbox does."""
+
+    def tell(self, text: str) -> None:
+        """Show a notice in the running cell, or else in the next. Repeats are dropped, and floods cut."""
+
+    def record(self, event: str, **fields: object) -> None:
+        """Write to the audit log, coalesced and capped, since a guest can cause it."""
+
+    def end(self, reason: str) -> None:
+        """Kill the sandbox. `reason` is a sentence or two for `SandboxDied`."""
+
+    def status(self) -> dict[str, Any]:
+        """The kernel's status, as the control endpoint gives it. It blocks, so only for a thread of your own."""
+
+
+class Attendant:
+    """It is made on a thread that may block, before the guest exists. Its methods run on the gateway's loop."""
+
+    name = ""
+
+    options: dict[str, Any] | None = None
+    """JSON for the guest service of this name. None: there is no such service."""
+
+    def accept(self, connection: socket.socket) -> None:
+        """Take a connection that the guest has made to this attendant."""
+        connection.close()
+
+    def before_kernel(self) -> Job | None:
+        """Asked once. The kernel's process starts after the job; without one, it starts sooner."""
+        return None
+
+    def before_cell(self) -> Job | None:
+        """A cell is about to be forwarded. Raise `SandboxError` to fail it."""
+        return None
+
+    def after_cell(self, news: object) -> Job | None:
+        """A cell has ended, and its reply is held. `news` is what the guest service said then, or None."""
+        return None
+
+    def close(self) -> None:
+        """The sandbox is gone, or never came. Jobs may still be running, with their connections ended."""

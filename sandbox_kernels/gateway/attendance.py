@@ -1,0 +1,130 @@
+"""One sandbox's attendants as the loop sees them: their desk, their notices, and the threads of their jobs."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from ..attendant import Attendant, Job
+from ..audit import AuditError, AuditLog
+from ..errors import SandboxError
+from ..text import printable
+from .loop import Loop
+from .wire import Json
+
+Done = Callable[[SandboxError | None], None]
+
+_SILENCE = 120.0
+"""Seconds that a guest service may keep an attendant waiting."""
+_MOST_NOTICES = 20
+_LONGEST_NOTICE = 2000
+
+log = logging.getLogger(__name__)
+
+
+class Host(Protocol):
+    """The kernel that is attended. It is called only on the loop."""
+
+    def splice(self, service: str, end: socket.socket) -> None: ...
+    def tell(self, text: str) -> None: ...
+    def kill(self, reason: str) -> None: ...
+    def describe(self) -> Json: ...
+
+
+class Attendance:
+    """The attendants' `Desk`."""
+
+    def __init__(self, loop: Loop, host: Host, audit: AuditLog) -> None:
+        self.attendants: list[Attendant] = []
+        self._loop = loop
+        self._host = host
+        self._audit = audit
+        self._told: set[str] = set()
+        self._closed = False
+
+    def connect(self, service: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        ours.settimeout(_SILENCE)
+        self._loop.post(partial(self._host.splice, service, theirs))
+        return ours
+
+    def tell(self, text: str) -> None:
+        if text not in self._told and len(self._told) < _MOST_NOTICES:
+            self._told.add(text)
+            self._on_loop(partial(self._host.tell, printable(text[:_LONGEST_NOTICE])))
+
+    def record(self, event: str, **fields: object) -> None:
+        with contextlib.suppress(AuditError):  # The next cell finds that out.
+            self._audit.write_capped(event, **fields)
+
+    def end(self, reason: str) -> None:
+        self._on_loop(partial(self._host.kill, printable(reason)))
+
+    def status(self) -> dict[str, Any]:
+        future: concurrent.futures.Future[Json] = concurrent.futures.Future()
+        self._loop.post(lambda: future.set_result(self._host.describe()))
+        return future.result(_SILENCE)
+
+    def accept(self, name: str) -> socket.socket | None:
+        """For a stream that the guest opens."""
+        attendant = next((each for each in self.attendants if each.name == name), None)
+        if attendant is None:
+            return None
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:
+            return None
+        attendant.accept(theirs)
+        return ours
+
+    def before_cell(self, done: Done) -> None:
+        self._told.clear()
+        self._ask(lambda attendant: attendant.before_cell(), done)
+
+    def after_cell(self, news: Json, done: Done) -> None:
+        self._ask(lambda attendant: attendant.after_cell(news.get(attendant.name)), done)
+
+    def run(self, jobs: Sequence[Job], done: Done) -> None:
+        """`done` is called on the loop; at once, if there are no jobs."""
+        if jobs:
+            threading.Thread(target=self._work, args=(jobs, done), name="attendants", daemon=True).start()
+        else:
+            done(None)
+
+    def close(self) -> None:
+        self._closed = True
+        while self.attendants:
+            self.attendants.pop().close()
+
+    def _ask(self, question: Callable[[Attendant], Job | None], done: Done) -> None:
+        try:
+            jobs = [job for job in map(question, self.attendants) if job is not None]
+        except SandboxError as error:
+            done(error)
+        else:
+            self.run(jobs, done)
+
+    def _work(self, jobs: Sequence[Job], done: Done) -> None:
+        problem = None
+        for job in jobs:
+            try:
+                job()
+            except SandboxError as error:
+                problem = problem or error
+            except Exception as error:
+                if not self._closed:
+                    log.exception("Work beside the sandbox failed.")
+                problem = problem or SandboxError(f"Work beside the sandbox failed: {error!r}.")
+        self._loop.post(partial(done, problem))
+
+    def _on_loop(self, callback: Callable[[], None]) -> None:
+        if threading.get_ident() == self._loop.thread:
+            callback()
+        else:
+            self._loop.post(callback)
