@@ -139,7 +139,7 @@ def create(name: str, limits: Limits, notes: Path) -> Cgroup | None:
     if parent:
         wanted = dict.fromkeys((*hierarchy.on_offer(parent), "cpuacct"), parent / name)
     else:
-        controllers = ("memory", "pids", "cpuacct", *(("cpu",) if limits.cpus else ()))
+        controllers = ("memory", "pids", "cpuacct", "cpu")  # Even with no quota, cpu shares time out fairly.
         wanted = {c: own[c] / name for c in controllers if c in own and os.access(own[c], os.W_OK)}
     folders: dict[str, Path] = {}
     cgroup = Cgroup(2 if parent else 1, folders, scope)

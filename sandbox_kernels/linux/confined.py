@@ -125,6 +125,8 @@ class Confined:
                 if not self._watched:
                     self._limiter.watch(Census(process, self._confinement.scratch_folders()))
                     self._watched = True
+                    # If the gateway dies, bwrap passes that on. It must not queue behind the guest to do so.
+                    os.sched_setaffinity(self._process.pid, os.sched_getaffinity(0))
 
     def wait(self) -> int | None:
         """Block until it has ended, and give its exit status: negative for a signal."""

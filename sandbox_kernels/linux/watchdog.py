@@ -13,6 +13,8 @@ from .meter import Reading
 _FASTEST_GROWTH = 3 << 30
 """Bytes a second. The next look is due before a sandbox growing this fast could reach its limit."""
 _SHORTEST_WAIT, _CPU_WAIT, _LONGEST_WAIT = 0.025, 0.1, 1.0
+_EXACT_LOOK_SHARE = 0.02
+"""The share of a CPU spent on exact figures while the sandbox is within its limit."""
 
 _Member = tuple[Census, Process]
 
@@ -31,7 +33,8 @@ class Watchdog:
         self._dying: set[tuple[Census, int]] = set()
         self._paused: set[tuple[Census, int]] = set()
         self._looked_at = time.monotonic()
-        self._cpu_seen = self._cpu_debt = 0.0
+        self._cpu_seen = self._cpu_debt = self._next_exact_look = 0.0
+        self._memory_bound = 0
 
     def watch(self, census: Census) -> None:
         with self._lock:
@@ -40,9 +43,10 @@ class Watchdog:
                 threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
     def reading(self) -> Reading:
-        """Fresh, unless a look is under way or the sandbox has so many processes that one would be slow."""
-        crowded = self._reading.get("pids", 0) > 256 and time.monotonic() - self._looked_at < _LONGEST_WAIT
-        if not crowded and self._lock.acquire(timeout=0.02):
+        """Takes a new look unless the last is recent. A look at many processes is slow, and lasts longer."""
+        recent = _LONGEST_WAIT if self._reading.get("pids", 0) > 256 else _SHORTEST_WAIT
+        stale = "pids" not in self._reading or time.monotonic() - self._looked_at > recent
+        if stale and self._lock.acquire(timeout=_SHORTEST_WAIT):
             try:
                 self._look()
             finally:
@@ -74,7 +78,7 @@ class Watchdog:
                     raise
             wait = _CPU_WAIT if self._limits.cpus else _LONGEST_WAIT
             if self._limits.memory:
-                wait = min(wait, (self._limits.memory - self._reading.get("memory", 0)) / _FASTEST_GROWTH)
+                wait = min(wait, (self._limits.memory - self._memory_bound) / _FASTEST_GROWTH)
             wait = max(wait, _SHORTEST_WAIT, 2 * (time.thread_time() - started))
 
     def _look(self) -> None:
@@ -83,9 +87,10 @@ class Watchdog:
             return
         self._check_memory(members)
         self._check_cpu(members)
-        self._reading["pids"] = tasks = sum(process.threads for _, process in members)
-        if self._limits.pids and tasks >= self._limits.pids:  # RLIMIT_NPROC counts no refusals.
-            self._reading["forks_refused"] += 1
+        tasks = sum(process.threads for _, process in members)
+        if self._limits.pids and self._reading.get("pids", 0) < self._limits.pids <= tasks:
+            self._reading["forks_refused"] += 1  # RLIMIT_NPROC keeps no count, so count the times it fills.
+        self._reading["pids"] = tasks
 
     def _check_memory(self, members: list[_Member]) -> None:
         limit = self._limits.memory
@@ -96,11 +101,19 @@ class Watchdog:
         memfds = {inode: size for c, process in living for inode, size in c.memory_files(process).items()}
         files = sum(memfds.values()) + sum(census.scratch_bytes() for census in self._sandboxes)
         sizes = {member: member[1].memory for member in living}
-        if limit and files + sum(sizes.values()) > limit:
+        total = files + sum(sizes.values())
+        # The sum counts the pages of forked workers many times. Nothing is killed or reported by that.
+        rough = len(living) > 2
+        if (limit and total > limit) or (rough and time.monotonic() > self._next_exact_look):
+            started = time.thread_time()
             sizes = {(census, process): census.own_share(process, memfds) for census, process in living}
-        self._reading["memory"] = total = files + sum(sizes.values())
+            self._next_exact_look = time.monotonic() + (time.thread_time() - started) / _EXACT_LOOK_SHARE
+            total, rough = files + sum(sizes.values()), False
+        self._memory_bound = total
+        if not rough:
+            self._reading["memory"] = total
         peaks = (process.peak_memory for _, process in members)
-        self._reading["peak_memory"] = max(self._reading["peak_memory"], total, *peaks)
+        self._reading["peak_memory"] = max(self._reading["peak_memory"], 0 if rough else total, *peaks)
         if limit and total > limit and not self.ended_sandbox:
             self._relieve(total - limit, sizes)
 

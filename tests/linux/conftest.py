@@ -18,7 +18,7 @@ def _caller(kind):
     return contextlib.closing(Caller(0 if kind == "root" else os.geteuid() or ORDINARY_ID))
 
 
-@pytest.fixture(params=["root", "user"])
+@pytest.fixture(params=[pytest.param("root", marks=pytest.mark.root), "user"])
 def caller(request):
     with _caller(request.param) as found:
         yield found

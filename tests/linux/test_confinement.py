@@ -39,6 +39,7 @@ def test_user_namespaces_are_off_even_without_the_filter(caller):
     assert caller.evaluate("import ctypes; print(ctypes.CDLL(None).unshare(0x10000000))", syscalls=[]) == -1
 
 
+@pytest.mark.root
 def test_each_sandbox_of_root_has_its_own_unprivileged_ids(root):
     seen = set()
     for _ in range(2):
@@ -132,6 +133,7 @@ print(json.dumps([writable, os.listdir("/w/secrets"), attempt(connect, "/w/socke
         assert caller.evaluate(_TRY + code, mounts=whole + masks) == [False, [], "ECONNREFUSED"]
 
 
+@pytest.mark.root
 def test_system_mounts_give_root_no_special_rights(root):
     root.folder.chmod(0o755)
     root.make(root.folder / "shadow", "x")
@@ -143,6 +145,7 @@ def test_system_mounts_give_root_no_special_rights(root):
 
 
 @pytest.mark.parametrize(("mode", "owner"), [(0o700, OTHER_ID), (0o777, 0)])
+@pytest.mark.root
 def test_root_can_work_in_another_users_folder(root, mode, owner):
     os.chown(root.folder, OTHER_ID, OTHER_ID)
     root.folder.chmod(mode)
@@ -150,6 +153,7 @@ def test_root_can_work_in_another_users_folder(root, mode, owner):
     assert (root.folder / "new").stat().st_uid == owner
 
 
+@pytest.mark.root
 def test_without_idmap_root_can_read_and_is_told_why_it_cannot_write(root):
     source = "/sys/kernel"  # sysfs has no ID-mapped mounts.
     assert root.evaluate("import os; print(len(os.listdir('/w')))", mounts=[("ro", "/w", source)]) > 0
@@ -157,6 +161,7 @@ def test_without_idmap_root_can_read_and_is_told_why_it_cannot_write(root):
     assert outcome.output == "" and "ID-mapped" in outcome.errors and "ordinary user" in outcome.errors
 
 
+@pytest.mark.root
 def test_a_device_can_be_passed_in(root):
     os.mknod(device := root.folder / "zero", 0o20600, os.stat("/dev/zero").st_rdev)
     code = f"print(list(open({str(device)!r}, 'r+b', 0).read(2)))"
@@ -196,6 +201,7 @@ def test_bad_mounts_get_one_clear_message(caller):
     assert "Choose a smaller `workspace`" in caller.run("", mounts=many).errors
 
 
+@pytest.mark.root
 def test_the_folder_that_root_stages_on_can_itself_be_a_source(root):
     with tempfile.NamedTemporaryFile(dir="/tmp") as canary:
         code = f"import os; print(int(os.path.exists('/w/{os.path.basename(canary.name)}')))"

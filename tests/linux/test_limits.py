@@ -34,6 +34,7 @@ def noted_cgroups(caller):
     ]
 
 
+@pytest.mark.root
 def test_the_mechanisms_are_reported(root, user):
     limits = MEMORY | {"pids": 50, "cpus": 0.5}
     firm, weak = (caller.run("", limits=limits).in_force for caller in (root, user))
@@ -75,9 +76,10 @@ def test_shared_pages_count_once(caller):
         shared.find(b"y", 0)
         time.sleep(0.5)
     """
-    outcome = caller.run(code, limits=MEMORY)
-    assert (outcome.status, outcome.usage["oom_kills"]) == (0, 0)
-    assert 50 << 20 < outcome.usage["peak_memory"] < 96 << 20
+    for limits in (MEMORY, {"memory": 400 << 20}):
+        outcome = caller.run(code, limits=limits)
+        assert (outcome.status, outcome.usage["oom_kills"]) == (0, 0)
+        assert 50 << 20 < outcome.usage["peak_memory"] < 96 << 20
 
 
 def test_only_the_greedy_process_dies(caller):
@@ -153,6 +155,7 @@ def test_a_killed_caller_takes_its_sandbox_along_and_its_cgroups_are_reaped(call
     assert not any(folder.exists() for folder in folders)
 
 
+@pytest.mark.root
 def test_reaping_ends_what_still_runs_beneath_the_callers_cgroup(root):
     with root.start("print('hold'); input()", limits=MEMORY) as process:
         process.stdout.readline()
