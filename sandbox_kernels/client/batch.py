@@ -21,6 +21,8 @@ from .manager import SandboxKernelManager
 from .notebooks import language_of, plain_language, read_notebook
 from .report import Outcome, Report
 
+_NO_HISTORY_FILE = "--HistoryManager.hist_file=:memory:"  # As `jupyter execute` starts ipykernel.
+
 
 class Batch:
     """Checks the settings and paths and reads every input when it is made. Raises `SettingsError`.
@@ -47,6 +49,7 @@ class Batch:
         self._rules = Rules(allow_errors, notebook_timeout, chosen.max_output)
         self._keep_apart = chosen.workspace_mode == "discard"
         self._language = None if kernel or chosen.command else plain_language(self._spec.language)
+        self._arguments = () if chosen.command else (_NO_HISTORY_FILE,)
         self._waiting: deque[tuple[Job, NotebookNode, Report]] = deque()
         self.reports = [Report(job.name) for job in self._layout.jobs]
         for job, report in zip(self._layout.jobs, self.reports, strict=True):
@@ -89,8 +92,9 @@ class Batch:
             report.could_not_start(SettingsError(f"{folder} was replaced by a link while notebooks ran."))
             return
         execution = Execution(notebook, report, self._rules)
+        manager = SandboxKernelManager(self._spec, self._overrides_for(job), self._arguments)
         try:
-            await execution.run(SandboxKernelManager(self._spec, self._overrides_for(job)), str(folder))
+            await execution.run(manager, str(folder))
         finally:
             if execution.started:
                 _save(notebook, job.result, report)
@@ -112,7 +116,7 @@ class Batch:
 
 def _save(notebook: NotebookNode, path: Path, report: Report) -> None:
     try:
-        text = nbformat.v4.writes(notebook) + "\n"  # type: ignore[no-untyped-call]
+        text = nbformat.v4.writes(notebook) + "\n"
         files.write(path, text.encode(errors="backslashreplace"))  # A lone surrogate becomes its JSON escape.
     except OSError as error:
         report.could_not_save(SettingsError(f"Cannot save the result as {path}: {error.strerror}."))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import zmq
@@ -24,13 +24,19 @@ log.addHandler(logging.NullHandler())
 
 
 class SandboxKernelManager(AsyncKernelManager):
-    """Runs `spec`, as `kernelspecs.load` gives it, with `overrides` as the strongest settings."""
+    """Runs `spec`, as `kernelspecs.load` gives it, with `overrides` as the strongest settings.
 
-    def __init__(self, spec: KernelSpec, overrides: Mapping[str, object]) -> None:
+    `arguments` are added to the kernel's command.
+    """
+
+    def __init__(
+        self, spec: KernelSpec, overrides: Mapping[str, object], arguments: Sequence[str] = ()
+    ) -> None:
         if not kernelspecs.is_sandboxed(spec):
             raise SettingsError(f"The kernelspec {spec.name} does not run in a sandbox.")
         super().__init__(kernel_name=spec.name, log=log)
         self._sandbox_spec = spec
+        self._sandbox_arguments = list(arguments)
         self._sandbox_client: AsyncKernelClient | None = None
         self.sandbox_overrides = overrides
         if self.has_trait("transport_encryption") and zmq.has("curve"):
@@ -47,7 +53,7 @@ class SandboxKernelManager(AsyncKernelManager):
         Raises `SettingsError` or `SandboxStartError`. Call `close` afterwards, whatever happened.
         """
         try:
-            await self.start_kernel(cwd=folder)
+            await self.start_kernel(cwd=folder, extra_arguments=self._sandbox_arguments)
             client = self._sandbox_client = self.client()
             client.start_channels(hb=False)
             await client.wait_for_ready(timeout=READY_TIMEOUT)

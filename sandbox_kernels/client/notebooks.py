@@ -38,7 +38,7 @@ def read_notebook(path: str | os.PathLike[str]) -> NotebookNode:
     """
     name = one_line(os.fspath(path), 1000)
     try:
-        notebook: NotebookNode = nbformat.from_dict(_normalise(_parse(_read(path))))  # type: ignore[no-untyped-call]
+        notebook: NotebookNode = nbformat.from_dict(_normalise(_parse(_read(path))))
     except OSError as error:
         raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
     except RecursionError:

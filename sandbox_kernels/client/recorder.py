@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import zmq
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from nbclient.client import NotebookClient
 from nbclient.exceptions import CellExecutionComplete
@@ -25,6 +26,7 @@ class Recorder(NotebookClient):
         # The gateway always ends a cell's output with `idle`, so the wait for it can be long.
         super().__init__(notebook, log=log, allow_errors=True, iopub_timeout=600)
         self.kc = client
+        client.allow_stdin = False  # Nobody is there to answer, so `input()` fails at once.
         self.on_cell_executed = self._keep_reply
         self._reply: dict[str, Any] = {}
         self._budget = None if max_output is None else max_output * CELLS_OF_OUTPUT
@@ -62,7 +64,19 @@ class Recorder(NotebookClient):
             raise
         except Exception:  # nbclient trusts a message's shape, and fails in many ways on a wrong one.
             log.debug("Dropped a malformed message", exc_info=True)
+        finally:
+            self._look_for_reply()
         return None
+
+    def _look_for_reply(self) -> None:
+        """Wake the task that awaits the reply, if that has arrived.
+
+        An Output widget answers its messages on the shell socket, through a blocking twin of it. That can use
+        up ZMQ's one signal of the reply's arrival. Asking for the socket's events makes pyzmq look again.
+        """
+        assert self.kc is not None
+        if socket := self.kc.shell_channel.socket:
+            socket.get(zmq.EVENTS)
 
     def _keep_reply(self, *, execute_reply: dict[str, Any], **_: object) -> None:
         self._reply = execute_reply

@@ -12,6 +12,8 @@ import nbformat
 import psutil
 from nbformat.v4 import new_code_cell, new_notebook
 
+from tests.support.processes import alive
+
 SCRIPTS = sysconfig.get_path("scripts")
 
 REFUSED = "import subprocess"  # Under --policy strict.
@@ -30,16 +32,15 @@ class Terminal(contextlib.ExitStack):
         for folder in (self.folder, self.home, root / "temp"):
             folder.mkdir(exist_ok=True)
         self.env = {
+            **os.environ,  # In which tests/conftest.py has put the machine's engines and vsock out of reach.
             "PATH": SCRIPTS + os.pathsep + os.environ["PATH"],
             "HOME": str(self.home),
+            "XDG_CACHE_HOME": str(self.home / "cache"),
             "TMPDIR": str(root / "temp"),
             "LANG": "C.UTF-8",
             "JUPYTER_DATA_DIR": str(self.kernels.parent),
             "JUPYTER_CONFIG_DIR": str(self.home / "config"),
             "JUPYTER_PREFER_ENV_PATH": "0",
-            "DOCKER_HOST": f"unix://{root}/no-docker.sock",
-            "PODMAN_BINARY": str(root / "no-podman"),
-            "KUBECONFIG": str(root / "no-kubeconfig"),
         }
 
     def start(self, *arguments, program="sandbox-kernels", **options):
@@ -110,5 +111,4 @@ def signal_then_wait(name):
 
 def still_running(processes):
     """Those of `processes` that have not ended within the five seconds that a kill may take."""
-    _, alive = psutil.wait_procs(processes, timeout=5)
-    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    return alive(psutil.wait_procs(processes, timeout=5)[1])

@@ -230,6 +230,13 @@ def test_bad_usage_gets_one_message_and_runs_nothing(terminal, arguments, messag
     assert os.listdir(terminal.folder) == ["a.ipynb"]
 
 
+def test_an_ascii_locale_loses_nothing(terminal):
+    terminal.notebook("Zoë.ipynb", "raise ValueError('é')")
+    terminal.env.update(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "ValueError: \\xe9" in terminal.run("run", ".", status=1).stdout
+    assert terminal.outputs("Zoë.out.ipynb") == ["ValueError"]
+
+
 def test_every_setting_has_a_flag(terminal):
     words = terminal.run("run", "--help").stdout.split()
     assert {f"--{name.replace('_', '-')}" for name in DECLARED} <= set(words)
