@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import values
+from . import hosts, values
 from .values import MountSetting, Parser
 
 BACKEND_NAMES = ("bubblewrap", "docker", "podman", "qemu")
@@ -59,6 +59,9 @@ class Settings:
     env: tuple[tuple[str, str], ...] = _setting((), values.variables, "NAME=VALUE to set.", many=True)
     pass_env: tuple[str, ...] = _setting((), values.names, "A variable to take from the host.", many=True)
     env_file: str | None = _setting(None, values.optional(values.path), "A dotenv file of variables to set.")
+    allow_hosts: tuple[str, ...] = _setting(
+        (), hosts.parse, "HOST[:PORT] that the kernel may reach; also *.NAME, * and @pip.", many=True
+    )
     policy: str = _setting(
         "standard", values.name_or_path(*POLICY_PRESETS), "off, audit, standard, strict, or a TOML file."
     )
@@ -75,6 +78,8 @@ class Settings:
     """The settings that a person gave, or that the administrator's ceiling bounds."""
     minimum_policy: str | None = None
     """The administrator's policy, which every cell must pass as well."""
+    longest_cell: float | None = None
+    """The administrator's `cell_timeout`, which also bounds a timeout that a client asks for."""
     notices: tuple[str, ...] = ()
     """What the ceiling changed, for the first cell."""
 
