@@ -16,7 +16,7 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from jupyter_core.paths import jupyter_runtime_dir
 
 from . import settings
-from .control import GatewayGone
+from .control import ControlClient, GatewayGone
 from .control.process import GatewayProcess
 from .control.requests import CHANNELS, GatewayConfig, StartRequest, expand_spec_env, spec_settings
 from .errors import SandboxStartError, SettingsError
@@ -117,9 +117,16 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def status(self) -> dict[str, Any]:
         """The gateway's account of the kernel, which lasts until the final `cleanup`."""
+        return dict(await self._control.call("status"))
+
+    async def connect(self, service: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await self._control.connect(service)
+
+    @property
+    def _control(self) -> ControlClient:
         if self._gateway is None:
             raise GatewayGone("The sandbox's gateway has ended.")
-        return dict(await self._gateway.client.call("status"))
+        return self._gateway.client
 
     @property
     def _manager(self) -> KernelManager:

@@ -2,6 +2,7 @@
 
 A call is one connection: a line of JSON with `version`, `token`, `op` and `args`, answered by a line with
 either `result` or `error` and `message`. Nothing here is tied to an event loop between calls.
+After the answer to `connect`, the connection goes on as a side stream to a service in the guest.
 """
 
 from __future__ import annotations
@@ -9,9 +10,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SandboxError, SandboxStartError, SettingsError
+
+if TYPE_CHECKING:
+    import asyncio
 
 VERSION = 1
 MAX_LINE = 16 << 20
@@ -51,6 +55,21 @@ class ControlClient:
         """Raises `GatewayGone`, or the `SandboxError` that the gateway answers with."""
         import asyncio
 
+        result, _, writer = await self._exchange(op, args)
+        writer.transport.abort()
+        await asyncio.sleep(0)  # Lets the socket close, in case this loop never runs again.
+        return result
+
+    async def connect(self, service: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """A connection to a guest service, for the caller to close. What it reads there is hostile."""
+        _, reader, writer = await self._exchange("connect", {"service": service})
+        return reader, writer
+
+    async def _exchange(
+        self, op: str, args: object
+    ) -> tuple[Any, asyncio.StreamReader, asyncio.StreamWriter]:
+        import asyncio
+
         request = {"version": VERSION, "token": self.token, "op": op, "args": args}
         try:
             if isinstance(self.address, str):
@@ -59,10 +78,10 @@ class ControlClient:
                 reader, writer = await asyncio.open_connection("127.0.0.1", self.address, limit=MAX_LINE)
             try:
                 writer.write(json.dumps(request).encode() + b"\n")
-                line = await reader.readline()
-            finally:
+                return decode_answer(await reader.readline()), reader, writer
+            except BaseException:
                 writer.transport.abort()
-                await asyncio.sleep(0)  # Lets the socket close, in case this loop never runs again.
+                await asyncio.sleep(0)
+                raise
         except OSError:
-            line = b""
-        return decode_answer(line)
+            raise GatewayGone("The sandbox's gateway has ended.") from None

@@ -77,7 +77,14 @@ def admit(channel: str, message: Message) -> Message:
         raise Inadmissible(f"The sandbox does not take {one_line(message.type)} on the {channel} channel.")
     content = _execute_content(message.content) if message.type == "execute_request" else message.content
     return Message(
-        [dumps(message.header), *message.parts[1:3], dumps(content), *message.parts[4:]], message.route
+        [
+            dumps(message.header),
+            message.parts[1],
+            dumps(message.metadata),
+            dumps(content),
+            *message.parts[4:],
+        ],
+        message.route,
     )
 
 
@@ -92,6 +99,15 @@ def _execute_content(given: Json) -> Json:
     if not all(isinstance(expression, str) for expression in expressions.values()):
         raise Inadmissible("The request's `user_expressions` must all be text.")
     return content
+
+
+def timeout(request: Message, usual: float | None, longest: float | None) -> float | None:
+    """A cell's timeout. A client may ask for one of its own, under `sandbox` in the request's metadata."""
+    wishes = request.metadata.get("sandbox")
+    asked = wishes.get("timeout") if isinstance(wishes, dict) else None
+    if not isinstance(asked, int | float) or not 0 < asked < 1e9:
+        return usual
+    return min(asked, longest or asked)
 
 
 def debugger_code(content: Json) -> list[str] | None:

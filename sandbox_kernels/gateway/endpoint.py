@@ -7,6 +7,7 @@ import hmac
 import os
 import socket
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +17,17 @@ from .loop import Loop
 from .wire import Json, Malformed, dumps, loads
 
 Answer = Callable[[object], None]
-"""Takes the result of a call, or a `SandboxError`. It may be called later, once."""
+"""Takes the result of a call, a `Handover` or a `SandboxError`. It may be called later, once."""
 Handler = Callable[[Json, Answer], None]
 
 _MAX_CONNECTIONS = 64
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The connection is not closed after the answer, but given to `take`."""
+
+    take: Callable[[socket.socket], None]
 
 
 class Endpoint:
@@ -76,10 +84,14 @@ class Endpoint:
 
 
 def _answer(connection: socket.socket, result: object) -> None:
+    take: Callable[[socket.socket], None] = socket.socket.close
+    if isinstance(result, Handover):
+        take, result = result.take, None
     body = encode_error(result) if isinstance(result, SandboxError) else {"result": result}
-    with contextlib.suppress(OSError), connection:
+    with contextlib.suppress(OSError):
         connection.settimeout(1)
         connection.sendall(dumps(body) + b"\n")
+    take(connection)
 
 
 def _listen(path: Path) -> tuple[socket.socket, str | int]:

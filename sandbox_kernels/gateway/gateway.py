@@ -7,6 +7,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from ..control import registry
 from ..control.requests import GatewayConfig, StartRequest
@@ -15,7 +16,7 @@ from . import admission, failures
 from .admission import Inadmissible
 from .cell import Cell
 from .clients import Clients
-from .endpoint import Answer, Endpoint
+from .endpoint import Answer, Endpoint, Handover
 from .kernel import Kernel
 from .loop import Loop
 from .staff import Staff
@@ -50,6 +51,7 @@ class Gateway:
             "status": lambda args, answer: answer(self._status()),
             "signal": lambda args, answer: answer(self.signal(args["name"])),
             "expect_end": lambda args, answer: answer(self._expect_end()),
+            "connect": self._connect,
             "kill": self._kill,
             "stop": lambda args, answer: self.stop(answer),
             "close": lambda args, answer: self.close(answer),
@@ -120,6 +122,15 @@ class Gateway:
         else:
             facts = self.kernel.describe()
         return {"id": self.id, "kernel_id": self._config.kernel_id, "pid": os.getpid(), **facts}
+
+    def _connect(self, args: Json, answer: Answer) -> None:
+        kernel = self.kernel
+        if kernel is None or kernel.relay is None:
+            answer(SandboxError("The kernel is not running."))
+        elif not any(each.name == args["service"] for each in kernel.sandbox.attendance.attendants):
+            answer(SandboxError(f"The sandbox has no service {args['service']!r}."))
+        else:
+            answer(Handover(partial(kernel.splice, args["service"])))
 
     def _kill(self, args: Json, answer: Answer) -> None:
         self._end_sandbox("The sandbox was killed from outside, by `sandbox-kernels kill`.", answer)

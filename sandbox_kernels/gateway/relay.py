@@ -158,7 +158,8 @@ class Relay:
         if problem is not None:
             cell.failure = failures.attendant_failed(problem, ran=False)
         message = cell.prepare(self._sandbox.language)
-        cell.run(self._settings.cell_timeout, forwarded=message is not None)
+        timeout = admission.timeout(cell.request, self._settings.cell_timeout, self._settings.longest_cell)
+        cell.run(timeout, forwarded=message is not None)
         self._last_route = cell.request.route
         if message is not None:
             self._sandbox.send("shell", message)

@@ -21,7 +21,7 @@ def format_limit(name: str, value: float | None) -> str:
 
 def apply(settings: Settings, bounds: Mapping[str, Any], file: Path) -> Settings:
     """Limits are maxima, `policy` is a minimum, `protect` and `hide` add, and any other setting is fixed."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"longest_cell": bounds.get("cell_timeout")}
     notices = []
     for name, bound in bounds.items():
         value = getattr(settings, name)

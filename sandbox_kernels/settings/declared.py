@@ -55,6 +55,12 @@ class Settings:
     exclude: tuple[str, ...] = _setting(
         (), values.patterns, "A gitignore pattern to leave out of a copied workspace.", many=True
     )
+    max_file_size: int | None = _setting(
+        16 << 30, values.size(least=1 << 20), "The largest file that a cell may write, given a writable mount."
+    )
+    min_free_disk: int | None = _setting(
+        1 << 30, values.size(least=0), "End the sandbox when a disk that it writes to has less free."
+    )
     mounts: tuple[MountSetting, ...] = _setting((), values.mounts, "SOURCE[:TARGET][:ro|rw]", many=True)
     env: tuple[tuple[str, str], ...] = _setting((), values.variables, "NAME=VALUE to set.", many=True)
     pass_env: tuple[str, ...] = _setting((), values.names, "A variable to take from the host.", many=True)
