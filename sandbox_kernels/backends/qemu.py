@@ -24,7 +24,18 @@ from .vm.processes import Processes
 from .vm.scratch import scratch_disk
 from .vm.shape import MIB, Shape
 
-_KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=3 reboot=t panic=-1 oops=panic noreplace-smp no_timer_check"
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet loglevel=3 reboot=t panic=-1 oops=panic noreplace-smp no_timer_check"
+    " rcupdate.rcu_expedited=1"
+)
+# Each feature left out is slower to emulate than to do without: `rep movsb`, above all, goes byte by byte.
+_EMULATED_CPU = (
+    "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,pks=off,umip=off,mpx=off,xsaveopt=off"
+)
+# An emulator does not speculate, and reuses its translation of a library that is mapped at the same address.
+_EMULATED_ARGUMENTS = (
+    " mitigations=off norandmaps randomize_kstack_offset=off init_on_alloc=0 cryptomgr.notests preempt=none"
+)
 _FIXED_OPTIONS = (
     *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
     *("-machine", "microvm,memory-backend=ram,pcie=off,usb=off,rtc=on,x-option-roms=on"),
@@ -65,8 +76,8 @@ class _Command:
             # Without nested virtualisation and performance counters, the guest meets much less of KVM.
             self.argv += ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off,pmu=off"]
         else:
-            self.argv += ["-accel", "tcg,tb-size=128", "-cpu", "max,svm=off,la57=off"]
-            arguments += _emulated_clock()
+            self.argv += ["-accel", "tcg,tb-size=128", "-cpu", f"{_EMULATED_CPU},svm=off"]
+            arguments += _EMULATED_ARGUMENTS + _emulated_clock()
         self.add("-smp", str(shape.vcpus))
         self.add("-m", f"{shape.ram // MIB}M")
         self.add("-object", f"memory-backend-memfd,id=ram,size={shape.ram},share=on")

@@ -86,7 +86,9 @@ def _dialect(program: str, *, live: bool) -> tuple[list[str], tuple[str, ...], s
     if "--shared-dir" not in usage:
         dropped = ":".join(f"-{name}" for name in _UNNEEDED_CAPABILITIES)
         options = f"source={_VIEW},sandbox=chroot,modcaps={dropped},announce_submounts,log_level=err"
-        return ["-o", options + ",timeout=0" * live], ("CAP_SYS_CHROOT", "CAP_SETPCAP"), "chroot"
+        # Without `always`, opening a file drops its pages. A new size or time of change still does.
+        options += ",timeout=0" if live else ",cache=always,timeout=1"
+        return ["-o", options], ("CAP_SYS_CHROOT", "CAP_SETPCAP"), "chroot"
     flags = [f"--shared-dir={_VIEW}", "--sandbox=none", "--announce-submounts", "--inode-file-handles=never"]
     if live and "--allow-mmap" in usage:
         flags += ["--cache=never", "--allow-mmap"]
