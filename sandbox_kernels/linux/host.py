@@ -23,6 +23,7 @@ _NAMESPACE_FAILURE = re.compile(
     r"(?:bwrap: )?(?:Creating new namespace|No permissions to creat|setting up [ug]id map|loopback: Failed"
     r"|Failed to make / slave|Can't mount proc|pivot_root|Failed to mount tmpfs)"
 )
+_CLOSED_FOLDER = re.compile(r"bwrap: Can't (?:mkdir|create file) .*: Permission denied")
 
 
 def find_program(name: str) -> str | None:
@@ -67,7 +68,12 @@ def choose_host_id() -> int | None:
 
 
 def explain(last_words: str, root: Path = Path("/")) -> str:
-    """Add the likely cause and its fix to bwrap's complaint about namespaces."""
+    """Add the likely cause and its fix to bwrap's complaint about namespaces or a mount point."""
+    if _CLOSED_FOLDER.match(last_words):
+        return (
+            f"{last_words}\nThat path has to be covered, but lies in a folder that the sandbox may not enter, "
+            "such as another user's. Add that folder to `hide`, or choose a smaller `workspace`."
+        )
     if not _NAMESPACE_FAILURE.match(last_words):
         return last_words
     return f"{last_words}\n{_why_no_namespaces(root)}"

@@ -154,6 +154,17 @@ def test_root_can_work_in_another_users_folder(root, mode, owner):
 
 
 @pytest.mark.root
+def test_a_mask_in_another_users_private_folder_is_explained(root):
+    private = root.make(root.folder / "private")
+    root.make(private / "socket", "")
+    os.chown(private, OTHER_ID, OTHER_ID)
+    workspace = ("rw", "/w", root.folder)
+    outcome = root.run("print(1)", mounts=[workspace, ("hide-file", "/w/private/socket")])
+    assert outcome.output == "" and "Add that folder to `hide`" in outcome.errors
+    assert root.evaluate("print(1)", mounts=[workspace, ("hide-dir", "/w/private")]) == 1
+
+
+@pytest.mark.root
 def test_without_idmap_root_can_read_and_is_told_why_it_cannot_write(root):
     source = "/sys/kernel"  # sysfs has no ID-mapped mounts.
     assert root.evaluate("import os; print(len(os.listdir('/w')))", mounts=[("ro", "/w", source)]) > 0
