@@ -27,6 +27,12 @@ from .options import WithSettings, json_option, parse_flags
 
 TRIAL_SECONDS = 60
 
+_UNENFORCED = "Nothing here can enforce"
+_GET_A_CGROUP = (
+    "Limits need a cgroup: start Jupyter in a systemd login session on cgroup v2, or in a service with "
+    "`Delegate=yes`. Rootless Docker and Podman need the same."
+)
+
 
 @dataclass
 class Trial:
@@ -39,6 +45,8 @@ class Trial:
     """The backend's own account of the cause and the fix."""
     isolation: str | None = None
     limits: dict[str, Any] = field(default_factory=dict)
+    unenforced: list[str] = field(default_factory=list)
+    """The limits that the settings give a value, and that nothing holds."""
 
 
 @click.command(cls=WithSettings)
@@ -91,7 +99,7 @@ def _trial_settings(backend: str, overrides: Mapping[str, Any], chosen: settings
 
 
 def _try(backend: str, default: bool, overrides: Mapping[str, Any]) -> Trial:
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("6 * 7")])  # type: ignore[no-untyped-call]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("6 * 7")])
     report = Report(backend)
     execution = Execution(notebook, report, Rules(notebook_timeout=TRIAL_SECONDS))
     spec = kernelspecs.load(kernelspecs.shipped()[kernelspecs.DEFAULT])
@@ -102,10 +110,20 @@ def _try(backend: str, default: bool, overrides: Mapping[str, Any]) -> Trial:
     problem = (
         "" if works else report.message or "The kernel started, but its answer to a cell did not arrive."
     )
-    status = execution.status
-    return Trial(
-        backend, default, works, report.seconds, problem, status.get("isolation"), status.get("limits") or {}
-    )
+    trial = Trial(backend, default, works, report.seconds, problem, execution.status.get("isolation"))
+    if works:
+        _note_limits(trial, execution.status, settings.resolve(os.getcwd(), overrides=overrides))
+    elif _UNENFORCED in problem:  # That message sends its reader here.
+        trial.problem += f"\n{_GET_A_CGROUP}"
+    return trial
+
+
+def _note_limits(trial: Trial, status: Mapping[str, Any], chosen: settings.Settings) -> None:
+    trial.limits = dict(status.get("limits") or {})
+    for name in ("cell_timeout", "max_output"):
+        if value := getattr(chosen, name):
+            trial.limits[name] = {"value": value, "by": "the gateway", "caveat": ""}
+    trial.unenforced = [n for n in settings.LIMIT_NAMES if getattr(chosen, n) and n not in trial.limits]
 
 
 def _print_setup(setup: Mapping[str, Any]) -> None:
@@ -126,11 +144,15 @@ def _print_trial(trial: Trial) -> None:
     if not trial.works:
         display.print_indented(trial.problem)
         return
-    lines = [f"Started, ran a cell and stopped; isolation: {trial.isolation}"]
+    lines = [
+        f"A kernel started and ran a cell in {display.duration(trial.seconds)}. Isolation: {trial.isolation}."
+    ]
     for name in settings.LIMIT_NAMES:
         if limit := trial.limits.get(name):
             lines.append(f"{name:<13}{settings.format_limit(name, limit['value']):>6}  by {limit['by']}")
         else:
-            lines.append(f"{name:<13}  none")
+            lines.append(f"{name:<13}{'not enforced' if name in trial.unenforced else 'unlimited'}")
     lines += dict.fromkeys(limit["caveat"] for limit in trial.limits.values() if limit and limit["caveat"])
+    if trial.unenforced:
+        lines.append(_GET_A_CGROUP)
     display.print_indented("\n".join(lines))

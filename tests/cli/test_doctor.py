@@ -11,6 +11,7 @@ def test_it_proves_a_backend_and_names_each_limits_mechanism(terminal):
     rows = {line.split()[0]: line.split()[1:] for line in stdout.splitlines() if line.startswith("  ")}
     assert rows["memory"][:2] == ["512M", "by"]
     assert rows["disk"][:2] == ["4G", "by"]
+    assert rows["cell_timeout"] == ["300", "by", "the", "gateway"]
     assert terminal.sandboxes() == []
 
 
