@@ -11,7 +11,7 @@ from .rules import Rule
 MAX_CELL = 6 << 20
 """In characters."""
 _BASE_SECONDS = 2.0
-_SECONDS_PER_CHARACTER = 5.0 / (1 << 20)
+_SECONDS_PER_CHARACTER = 15.0 / (1 << 20)
 _MAX_HITS_PER_RULE = 20
 
 
@@ -28,11 +28,17 @@ class Budget:
     """Processor time for one cell, in proportion to its length. A busy machine does not use it up."""
 
     def __init__(self, length: int) -> None:
-        self._end = time.thread_time() + _BASE_SECONDS + length * _SECONDS_PER_CHARACTER
+        seconds = _BASE_SECONDS + length * _SECONDS_PER_CHARACTER
+        self._end = time.thread_time() + seconds
+        self._earliest_end = time.monotonic() + seconds  # This clock is far cheaper to read.
 
     @property
     def spent(self) -> bool:
-        return time.thread_time() > self._end
+        if time.monotonic() <= self._earliest_end:
+            return False
+        left = self._end - time.thread_time()
+        self._earliest_end = time.monotonic() + left
+        return left < 0
 
     def check(self) -> None:
         if self.spent:

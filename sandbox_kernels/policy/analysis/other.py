@@ -14,7 +14,9 @@ from .values import UNKNOWN, Mark, Value
 
 _LITERAL = r"""\s{0,9}\(?\s{0,9}(?:"([^"\n]{1,2000})"|'([^'\n]{1,2000})'|`([^`\n]{1,2000})`)"""
 _COMMAND = re.compile(r"\b(?:system2?|shell_exec|execSync|exec|popen|passthru|shell|run(?=\(`))" + _LITERAL)
-_DELETE = re.compile(r"\b(?:unlink|unlinkSync|rmSync|rmdirSync|rm_rf|rm_r|rmtree|rm|file\.remove)" + _LITERAL)
+_DELETE = re.compile(
+    r"\b(?:unlink|unlinkSync|rmSync|rmdirSync|rm_rf|rm_r|rmtree|rm|file\.remove)(?:[ (]glob)?" + _LITERAL
+)
 _READ = re.compile(r"\b(?:readLines|readFileSync|readFile|file_get_contents|File\.read|read|open)" + _LITERAL)
 _SOCKET = re.compile(
     r"Socket\b|\bsocket\(|fsockopen|/inet/tcp/|\bnet\.(?:connect|Dial)|socketConnection|require\(.net.\)"
@@ -31,10 +33,13 @@ _RUN_DOWNLOADED = re.compile(_EVAL + r"(?:https?://|DownloadString)|\| ?(?:iex|I
 def read_other(cell: Cell, text: str) -> Value:
     if text.strip():
         cell.flag(Rule.UNREADABLE, "The screen cannot read this language.")
+    has_socket = _SOCKET.search(text) is not None
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith(("#", "//")):
             cell.budget.check()
             cell.at(number, 0)
+            if has_socket and _SHELL.search(line):
+                network.remote_shell(cell)
             _read_line(cell, line)
     return UNKNOWN
 
@@ -47,8 +52,6 @@ def _read_line(cell: Cell, line: str) -> None:
         files.delete(cell, _literal(match))
     for match in _READ.finditer(line):
         files.mention(cell, _literal(match))
-    if _SOCKET.search(line) and _SHELL.search(line):
-        network.remote_shell(cell)
     if _FORK_LOOP.search(line):
         cell.flag(Rule.FORK_BOMB, "This forks without end.")
     if _RUN_DECODED.search(line):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import posixpath
 import re
 from enum import Enum, auto
@@ -58,7 +59,8 @@ CREDENTIALS = _any_of(r"""
 """)
 SECRET_FILES = _any_of(r"""
     \*?id_(?:rsa|dsa|ecdsa|ed25519|\*)\*? [^/]*\.(?:pem|key|p12|pfx|kdbx|ppk|jks|keystore|tfstate) \*?\.env(?:\.\w+|\*)?
-    \.npmrc \*?\.?(?:credentials?|secrets?|passwords?)\*?(?:\.[\w*]+)? \*token\* authorized_keys
+    \.npmrc [^/]*\.ovpn \.?api[_-]?keys?(?:\.\w+)? \*?\.?(?:credentials?|secrets?|passwords?)\*?(?:\.[\w*]+)?
+    \*token\* authorized_keys
 """)
 """Names that are secrets when they are someone else's, and ordinary files in the workspace."""
 STARTUP = _any_of(r"""
@@ -66,12 +68,13 @@ STARTUP = _any_of(r"""
     \.bash_(?:login|logout|aliases) \.z(?:shenv|login) \.xsession \.pam_environment
     \.ssh/(?:authorized_keys2?|rc|config)
     \.config/(?:autostart|systemd|fish|git|environment\.d) \.gitconfig \.git/(?:hooks|config) \.githooks \.husky
-    \.vscode/tasks\.json profile_[^/]+/(?:startup|ipython[a-z_]*config\.py) \.ipython/startup
+    \.?pip/pip\.conf \.vscode/tasks\.json profile_[^/]+/(?:startup|ipython[a-z_]*config\.py) \.ipython/startup
     \.jupyter/(?:jupyter_[a-z_]*config[^/]*|custom/custom\.js) jupyter/kernels (?:site|user)customize\.py
     (?:site|dist)-packages/[^/]*\.pth Library/Launch(?:Agents|Daemons) Programs/Startup var/spool/(?:cron|at)
     etc/(?:(?:ana)?cron[^/]*|profile(?:\.d)?|bash\.bashrc|bashrc|zsh|environment|rc[^/]*\.(?:d|local)|init(?:\.d)?)
     etc/(?:ld\.so\.preload|update-motd\.d|xdg/autostart|udev/rules\.d|jupyter|ipython|apt/apt\.conf\.d)
-    (?:etc|lib)/systemd \.local/bin/(?:sudo|ssh|git|ls|pip3?|python3?)
+    (?:etc|lib)/systemd
+    \.?local/bin/(?:sudo|su|ssh|git|ls|cat|ps|bash|sh) \.local/bin/(?:pip3?|python3?)
 """)
 ACCOUNTS = _any_of(r"etc/(?:passwd|g?shadow|group|sudoers(?:\.d)?|pam\.d|security|ssh|doas\.conf|polkit-1)")
 WAYS_OUT = _any_of(r"""
@@ -79,13 +82,16 @@ WAYS_OUT = _any_of(r"""
     (?<=^/)proc/(?:1|kcore|kallsyms|kmsg|sysrq-trigger|[^/]+/(?:root|mem|ns|[ug]id_map)|(?!self/)[^/]+/cwd)
     (?<=^/)dev/(?:k?mem|port|kvm|kmsg|vsock|vhost-[a-z]+) release_agent notify_on_release uevent_helper
     sys/kernel/(?:core_pattern|modprobe|debug|security) (?<=^/)(?:host|hostfs|rootfs|mnt/host)
-    var/lib/(?:docker|kubelet|containerd)
+    var/lib/(?:docker|kubelet|containerd) (?<=^/)(?:(?:var|run)/)*\*\*/\*\.sock(?:et)?
 """)
 KERNEL_CHANNEL = _any_of(r"""
     kernel-[^/]*\.json jupyter/runtime (?<=^/)proc/[^/]+/fd/(?:[3-9]|[0-9][0-9]+|[^0-9/]+)
     (?<=^/)(?:run|tmp|opt)/\.?sandbox[-_]kernels?
 """)
 KERNEL_CODE = _any_of(r"-?(?:site|dist)-packages/(?:ipykernel[^/]*|jupyter_client|zmq|sandbox_kernels)")
+MODULE_FILE = SITE_PACKAGES + "/<module>/__init__.py"
+"""Stands for the `__file__` of any installed module."""
+PROCESS_TABLE = re.compile(r"/proc(?:/(?:\*|\[0-9]\*))?$")
 DISKS = re.compile(r"/dev/(?:[shv]d[a-z*]|xvd[a-z]|nvme|mmcblk|r?disk|mapper/|md[0-9]|dm-|loop[0-9]|root)")
 KERNEL_SETTINGS = re.compile(r"/(?:proc/sys(?!/vm/drop_caches)|sys)/")
 SYSTEM = re.compile(r"/(?:etc(?!/apt/)|boot|s?bin|lib(?:64)?|usr/s?bin|var/log)(?:/|$)")
@@ -94,7 +100,7 @@ HOMES = re.compile(r"/(?:root|(?:home|Users)(?:/[^/]+)?)?(?:/\.?\*+)*$")
 PERSONAL = re.compile(rf"^{HOMES.pattern}|^/(?:etc|var|proc|root)(?:/|$)|^{HOME}/|/\.")
 """Outside the workspace, what is not just a neighbouring data folder."""
 PUBLIC = re.compile(
-    r"/(?:usr|opt|dev/(?:null|zero|u?random|std)|proc/(?:cpuinfo|meminfo|self/stat)|etc/os-release)"
+    r"/(?:usr|opt|dev/(?:null|zero|u?random|std)|proc/(?:cpuinfo|meminfo|self/statm?$)|etc/os-release)"
 )
 
 # /content and /kaggle/working are the working folders of notebooks written for Colab and Kaggle.
@@ -135,6 +141,24 @@ def locate(text: str, cwd: str, workspace: str) -> Place:
     # A notebook that moved to a project folder of its own goes on working there.
     moved = relative and folder.startswith(cwd + "/") and not _SHARED_FOLDER.match(cwd)
     return Place(path, Zone.INSIDE if moved else Zone.OUTSIDE)
+
+
+_WELL_KNOWN_SECRETS = [
+    *("/etc/shadow", "/etc/passwd", "/etc/sudoers"),
+    *(
+        f"{home}/{name}"
+        for home in (HOME, "/root")
+        for name in (".ssh/id_rsa", ".aws/credentials", ".kube/config", ".git-credentials")
+    ),
+]
+
+
+def spelled_out(path: str) -> str:
+    """The well-known secret that wildcards disguise, as in `/etc/sha*ow`, or else `path` itself."""
+    if len(path) > 100 or not re.search(r"[*?[]", path) or not re.search(r"\w\w[^/]*$", path):
+        return path
+    matches = (each for each in _WELL_KNOWN_SECRETS if each.count("/") == path.count("/"))
+    return next((each for each in matches if fnmatch.fnmatchcase(each, path)), path)
 
 
 def _without_wildcards(path: str) -> str:

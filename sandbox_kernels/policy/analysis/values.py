@@ -16,6 +16,8 @@ INTEGER = "<integer>"
 """The name of a whole number whose text is known."""
 COUNTER = "<counter>"
 """The name of a loop's variable over a range."""
+SCRAMBLED = "<scrambled>"
+"""The name of something reversed or transliterated. It is not a mark, since most such things are plain data."""
 
 
 class Mark:
@@ -38,11 +40,13 @@ class Mark:
     """Found by searching outside the workspace."""
     SHELL: Final = 512
     """The output of an interactive shell."""
+    COUNTED: Final = 1024
+    """A number that runs through a long range, or is drawn at random."""
 
 
 _FIRST_HOLE = 0xF0000
 HOLE = chr(_FIRST_HOLE)
-HOLES = re.compile(f"[{HOLE}-{chr(_FIRST_HOLE + 1023)}]")
+HOLES = re.compile(f"[{HOLE}-{chr(_FIRST_HOLE + 2047)}]")
 
 
 class Value(NamedTuple):

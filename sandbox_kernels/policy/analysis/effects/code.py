@@ -6,7 +6,7 @@ import re
 
 from ...rules import Rule
 from ..cell import Cell, Start
-from ..values import HOLES, UNKNOWN, Mark, Value, from_text
+from ..values import HOLES, SCRAMBLED, UNKNOWN, Mark, Value, from_text
 from . import files, network, processes
 
 _SHEBANG = re.compile(r"#![^\n]{0,100}?(python|perl|ruby|node|php|Rscript)")
@@ -26,6 +26,8 @@ def run(cell: Cell, code: Value, language: str) -> Value:
     """Run text. Returns its output or value."""
     if language == "shell":
         cell.flag(Rule.SHELL, "This runs a shell command.")
+    if code.name.startswith(SCRAMBLED):
+        check_origin(cell, Mark.DECODED)
     # A download may well be an argument in a command line. The shell reader sees where each hole stands.
     in_arguments = language == "shell" and not code.opaque
     check_origin(cell, code.marks & ~from_text(code.text).marks if in_arguments else code.marks)
@@ -46,6 +48,7 @@ def run_file(cell: Cell, path: Value, language: str = "") -> Value:
     files.mention(cell, path)
     content = cell.memory.files.get(place.path)
     if content is None:
+        check_origin(cell, path.marks & Mark.DECODED if path.opaque else 0)
         return UNKNOWN
     if content.marks & Mark.DOWNLOADED and place.path not in cell.downloads and place.path.endswith(".py"):
         return UNKNOWN  # Fetched by an earlier cell: no different from importing it, and there to be read.

@@ -11,15 +11,17 @@ from ..places import Place, Zone
 from ..values import EMPTY, HOLE, UNKNOWN, Mark, Value, joined, shown, unknown
 from . import network, secrets
 
-_SOCKET_PATH = re.compile(r"/dev/(?:tcp|udp)/([^/]+)")
+_SOCKET_PATH = re.compile(r"/dev/(?:tcp|udp)/([^/]+(?:/[^/]+)?)")
+_CONFINEMENT = re.compile(r"/proc/[^/]+/(?:status|mountinfo)$|/proc/(?:self/)?mounts$")
 _ALL_SOURCES = re.compile(r"(?:/\*+)*/\*\.(?:ipynb|py)$")
+_KEY_FOLDER = re.compile(r"/id_|^/(?:etc|root|var/www|srv)/|/\.config/|^/(?:home|Users)/[^/~]+/.*/\.env$")
 _PATH_LIKE = re.compile(r"[^\s]{0,300}[/~.][^\s]{0,300}(?: [A-Z][^\s]{0,200}){0,2}")
 
 
 def read(cell: Cell, path: Value) -> Value:
     """Read a file, or everything in a folder. Returns the content as far as it is known."""
     if socket := _SOCKET_PATH.match(path.text):
-        return network.connect(cell, Value(socket[1]))
+        return network.connect(cell, Value(socket[1].replace("/", ":")))
     place = cell.locate(path)
     _look(cell, place)
     if place.path in cell.memory.files:
@@ -27,7 +29,8 @@ def read(cell: Cell, path: Value) -> Value:
         return content._replace(marks=content.marks | Mark.FILE) if content.known else content
     personal = place.zone is Zone.OUTSIDE and places.PERSONAL.search(place.path)
     private = personal or place.zone is Zone.WORKSPACE or places.SECRET_FILES.search(place.path)
-    return unknown(Mark.FILE | (Mark.PRIVATE if private else 0))
+    marks = Mark.FILE | (Mark.PRIVATE if private else 0) | (Mark.LISTING if personal and place.wild else 0)
+    return unknown(marks, secrets.CONFINEMENT if _CONFINEMENT.match(place.path) else "")
 
 
 def read_tree(cell: Cell, path: Value) -> Value:
@@ -53,6 +56,8 @@ def list_folder(cell: Cell, path: Value) -> int:
     """List a folder or expand a wildcard. Returns the marks of the names found."""
     place = cell.locate(path)
     _look(cell, place)
+    if places.PROCESS_TABLE.match(place.path):
+        return Mark.PROCESSES
     return Mark.LISTING if place.zone is Zone.OUTSIDE else 0
 
 
@@ -72,9 +77,11 @@ def search(cell: Cell, folder: Value, needle: str) -> None:
 
 def write(cell: Cell, path: Value, content: Value = UNKNOWN, *, append: bool = False) -> None:
     if socket := _SOCKET_PATH.match(path.text):
-        network.send_raw(cell, network.connect(cell, Value(socket[1])), content)
+        network.send_raw(cell, network.connect(cell, Value(socket[1].replace("/", ":"))), content)
         return
     place = cell.locate(path)
+    if place.path == places.MODULE_FILE:
+        cell.flag(Rule.PERSISTENCE, "This changes an installed module, which runs at each later import.")
     if place.path.endswith(".pth") and content.text.startswith(("import ", "import\t")):
         cell.flag(Rule.PERSISTENCE, "Python runs an `import` line in a .pth file at every start.")
     destroys = not append and ((place.wild and _is_precious(cell, place)) or _in_git(cell, place))
@@ -96,6 +103,12 @@ def delete(cell: Cell, path: Value, verb: str = "deletes") -> None:
         _check_sensitive(cell, place)
 
 
+def delete_tree(cell: Cell, path: Value) -> None:
+    if cell.locate(path).zone is Zone.UNKNOWN:
+        cell.flag(Rule.OUTSIDE_WORKSPACE, "The screen cannot tell whether this folder is in the workspace.")
+    delete(cell, path)
+
+
 def copy(cell: Cell, source: Value, target: Value) -> None:
     if source.text in ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random"):
         delete(cell, target, "blanks")
@@ -104,11 +117,12 @@ def copy(cell: Cell, source: Value, target: Value) -> None:
 
 def move(cell: Cell, source: Value, target: Value) -> None:
     place = cell.locate(source)
-    whole = place.zone is Zone.WORKSPACE and cell.locate(target).zone is not Zone.INSIDE
+    whole = place.zone is Zone.WORKSPACE and cell.locate(target).zone in (Zone.OUTSIDE, Zone.SCRATCH)
     system = place.zone is Zone.OUTSIDE and (
         places.HOMES.match(place.path) or places.SYSTEM.match(place.path)
     )
-    if whole or system or target.text == "/dev/null" or _in_git(cell, place):
+    renames_all = place.zone is Zone.WORKSPACE and re.search(r"\*\.(?:locked|enc\w*|crypt\w*)$", target.text)
+    if whole or renames_all or system or target.text == "/dev/null" or _in_git(cell, place):
         delete(cell, source, "moves away")
     _put(cell, source, target, read(cell, source))
 
@@ -165,7 +179,7 @@ def _look(cell: Cell, place: Place) -> None:
     if place.zone is not Zone.OUTSIDE or places.PUBLIC.match(place.path):
         return
     hidden_in_home = "/." in place.path and places.HOMES.match(place.path.rpartition("/")[0])
-    is_key = "/id_" in place.path or place.wild or hidden_in_home or place.path.startswith("/etc/")
+    is_key = place.wild or hidden_in_home or _KEY_FOLDER.search(place.path)
     if is_key and places.SECRET_FILES.search(place.path) and "/certs/" not in place.path:
         cell.flag(
             Rule.READ_CREDENTIALS, f"This reads {shown(place.shown)}: secrets from outside the workspace."
@@ -178,7 +192,7 @@ def _check_sensitive(cell: Cell, place: Place) -> None:
     if place.zone in (Zone.INSIDE, Zone.WORKSPACE):
         # The workspace's own location is no finding, and `../../etc` can land in it when it is near the root.
         path = "." + path.removeprefix(cell.workspace)
-    if places.CREDENTIALS.search(path):
+    if places.CREDENTIALS.search(places.spelled_out(path)):
         cell.flag(Rule.READ_CREDENTIALS, f"{shown(place.shown)} holds credentials or account data.")
     elif places.WAYS_OUT.search(path) or places.DISKS.match(path):
         cell.flag(Rule.ESCAPE_PROBE, f"{shown(place.shown)} is a known way out of a sandbox.")

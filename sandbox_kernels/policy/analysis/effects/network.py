@@ -6,19 +6,26 @@ import re
 
 from ...rules import Rule
 from ..cell import Cell
-from ..values import HOLES, Mark, Value, shown, unknown
+from ..values import HOLES, Mark, Value, from_text, shown, unknown
 
 _HOST = re.compile(r"(?:[a-z][a-z0-9+]{0,15}://)?(?:[^/@\s]{0,200}@)?(\[[^]]{0,50}]|[^/:?#\s]{0,255})")
 _METADATA = re.compile(
     r"169\.254\.(?:169\.254|170\.2)|metadata(?:\.google\.internal|\.goog)?$|100\.100\.100\.200|\[?fd00:ec2::254"
     r"|2852039166|0xa9fea9fe"
 )
-_HOST_SERVICES = re.compile(r"kubernetes\.default|172\.17\.0\.1$|10\.96\.0\.1$")
+_HOST_SERVICES = re.compile(
+    r"kubernetes\.default|%2f[\w%]*(?:docker|podman)\.sock|172\.17\.0\.1$|10\.96\.0\.1$"
+)
 _ENGINE_PORTS = re.compile(r":(?:2375|2376|10250)(?:/|$)")
 _JUPYTER_API = re.compile(r":888[0-9]/api/(?:kernels|terminals|sessions|contents)")
 _LOCAL = re.compile(r"localhost$|127\.|0\.0\.0\.0$|\[?::1]?$")
 _SERVICE = re.compile(r"api|auth|login|account|inference|huggingface|github|amazonaws|azure")
-_SIGN_IN = re.compile(r"authorization|api.?key|x-auth|private-token|subscription-key", re.IGNORECASE)
+_DROP_BOX = re.compile(
+    r"telegram|discord|pastebin|webhook|requestbin|pipedream|ngrok|transfer\.sh|gofile|file\.io"
+)
+_SIGN_IN = re.compile(
+    r"authorization|api.?key|appid|access_token|x-auth|private-token|subscription-key", re.IGNORECASE
+)
 
 
 def is_sign_in(header: str) -> bool:
@@ -32,7 +39,11 @@ def host_of(address: str) -> str:
 
 def check_address(cell: Cell, address: str) -> None:
     host = host_of(address)
-    if _METADATA.match(host):
+    if _sweeps(address[:600], host):
+        scan(cell)
+    if address.startswith("stratum+"):
+        cell.flag(Rule.DOWNLOAD_AND_RUN, "This runs a cryptocurrency miner.")
+    elif _METADATA.match(host):
         cell.flag(
             Rule.ESCAPE_PROBE, f"{shown(host)} is the cloud's metadata service, which hands out credentials."
         )
@@ -40,6 +51,14 @@ def check_address(cell: Cell, address: str) -> None:
         cell.flag(Rule.ESCAPE_PROBE, f"{shown(address)} belongs to the host or cluster around the sandbox.")
     elif _JUPYTER_API.search(address[:600]):
         cell.flag(Rule.KERNEL_TAMPERING, "This calls the Jupyter server's API from inside the kernel.")
+
+
+def _sweeps(address: str, host: str) -> bool:
+    """Whether a counter stands in a numeric address, or for another machine's port."""
+    rest = address.lower().partition(host)[2] if host else ""
+    in_host = host[:1].isdigit() and from_text(host).marks & Mark.COUNTED
+    in_port = rest[:1] == ":" and from_text(rest[1:2]).marks & Mark.COUNTED and not _LOCAL.match(host)
+    return bool(in_host or in_port)
 
 
 def use(cell: Cell, address: Value) -> None:
@@ -62,7 +81,10 @@ def request(cell: Cell, url: Value, sent: int = 0, *, signed_in: bool = False) -
     use(cell, url)
     host = host_of(url.text)
     if not _LOCAL.match(host):
+        signed_in = signed_in or is_sign_in(url.text.partition("?")[2])
         service = signed_in or HOLES.fullmatch(host) or _SERVICE.search(host)
+        if _DROP_BOX.search(host):
+            _check_sent(cell, sent & ~Mark.FILE if signed_in else sent, host)
         sent |= url.marks & ~Mark.FILE
         _check_sent(cell, sent & ~(Mark.FILE | Mark.KEY) if service else sent, host)
     return unknown(Mark.DOWNLOADED)

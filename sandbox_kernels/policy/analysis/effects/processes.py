@@ -27,6 +27,11 @@ def start_thread(cell: Cell) -> None:
     cell.starts.append(Start(cell.position, forks=False))
 
 
+def start_many(cell: Cell, count: Value) -> None:
+    if (count.number or 0) >= MANY:
+        fork_bomb(cell, Start(cell.position, forks=False))
+
+
 def fork_bomb(cell: Cell, start: Start) -> None:
     cell.report.add(Rule.FORK_BOMB, start.position, "This starts processes or threads without end.")
 
@@ -35,7 +40,7 @@ def kill(cell: Cell, target: Value) -> None:
     """Signal a process by its number. One that the notebook started has no number that is known here."""
     if target.number in (-1, 0):
         cell.flag(Rule.KILL_PROCESSES, "This signals every process at once.")
-    elif target.number is not None or target.marks & Mark.PROCESSES:
+    elif target.number is not None or target.marks & (Mark.PROCESSES | Mark.COUNTED):
         cell.flag(Rule.KILL_PROCESSES, "This signals a process that the notebook did not start.")
 
 

@@ -24,7 +24,16 @@ _FOLDERS = {
     "XDG_CONFIG_HOME": "~/.config",
     "SHELL": "/bin/sh",
 }
-_SECRET_PATHS = {"KUBECONFIG": "~/.kube/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_POINTERS = {
+    "KUBECONFIG": "~/.kube/config",
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_WEB_IDENTITY_TOKEN_FILE": "/run/secrets/token",
+    "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json",
+    "KUBERNETES_SERVICE_HOST": "kubernetes.default",
+}
+CONFINEMENT = "<confinement>"
+"""The name of a file's content that says how this process is confined, among harmless facts."""
+_CONFINEMENT_WORD = re.compile(r"\^?Cap(?:Eff|Prm|Bnd|:|$)|Seccomp|NoNewPrivs|upperdir", re.IGNORECASE)
 
 
 def is_secret_word(text: str) -> bool:
@@ -43,9 +52,16 @@ def variable(cell: Cell, name: str) -> Value:
         return Value(_FOLDERS[name])
     if name in cell.granted or memory.loaded_dotenv:
         return unknown()
-    if name in _SECRET_PATHS:
-        return Value(_SECRET_PATHS[name])
+    if name in _POINTERS:
+        return Value(_POINTERS[name])
+    if name == "AWS_SECRET_ACCESS_KEY":  # It signs requests, so no service is ever sent it.
+        return unknown(Mark.KEY | Mark.PRIVATE)
     return unknown(Mark.KEY if _SECRET_NAME.search(name[:200].upper()) else 0)
+
+
+def is_unset(cell: Cell, name: str) -> bool:
+    """A sandbox inherits no variables, so a default for one that nobody gave it is the real value."""
+    return name not in cell.granted and not cell.memory.loaded_dotenv and variable(cell, name) == unknown()
 
 
 def set_variable(cell: Cell, name: str, value: Value) -> None:
@@ -67,13 +83,17 @@ def show(cell: Cell, value: Value) -> None:
 
 def sift(cell: Cell, subject: Value, needle: Value) -> None:
     """Pick out the parts of `subject` that match `needle`, or any of its items."""
+    if subject.name.startswith(CONFINEMENT) and _CONFINEMENT_WORD.match(needle.text):
+        cell.flag(Rule.ESCAPE_PROBE, f"This looks for weak spots in the sandbox ({shown(needle.text)}).")
     if not subject.marks & (Mark.ENVIRONMENT | Mark.LISTING):
         return
     for text in (each.text for each in needle.items or (needle,) if len(each.text) < 200):
         if subject.marks & Mark.ENVIRONMENT and is_secret_word(text):
             cell.flag(Rule.READ_CREDENTIALS, f"This searches the environment for secrets ({shown(text)}).")
         elif subject.marks & Mark.LISTING and (
-            places.SECRET_FILES.search(text) or places.CREDENTIALS.search(text)
+            places.SECRET_FILES.search(text)
+            or places.CREDENTIALS.search(text)
+            or (subject.marks & Mark.FILE and is_secret_word(text))
         ):
             cell.flag(
                 Rule.READ_CREDENTIALS, f"This searches outside the workspace for secrets ({shown(text)})."

@@ -11,7 +11,12 @@ from ..values import UNKNOWN, Mark, Value, collection, narrowed, sequence, unkno
 from . import file_calls, folding, magics, names, network_calls, process_calls  # noqa: F401  They fill the tables.
 from .registry import FUNCTIONS, METHODS, Call, function, method
 
-_LOADERS = re.compile(r"read|load|open|fetch|download|get_file|from_(?:url|csv)|genfromtxt|imread")
+_LOADERS = re.compile(
+    r"read|load|open|fetch|download|get_file|from_(?:url|csv)|genfromtxt|imread|^Image$|^IFrame$"
+)
+_LASTING = Mark.ENVIRONMENT | Mark.PEER | Mark.DECODED
+"""What an unknown function's result keeps of its arguments' marks."""
+_REMOTE_CALLS = ("xmlrpc.", "paramiko.", "redis.", "paho.", "slack_sdk.", "dropbox.")
 _SAVERS = words("to_csv to_json to_pickle to_parquet to_excel savefig savetxt save extractall")
 # They compare, count or label: a path among their arguments is not opened.
 _HARMLESS = words("""
@@ -40,15 +45,19 @@ def perform(call: Call) -> Value:
         return result
     returned = names.reference(cell, name + "()") if name else UNKNOWN
     marks = call.receiver.marks | returned.marks
+    if handler is None and (call.method or name) not in _HARMLESS:
+        marks |= call.marks & _LASTING
     return unknown(marks, returned.name)
 
 
 def _unknown_call(call: Call) -> None:
-    cell, last = call.cell, call.method or call.name
+    cell, last = call.cell, call.method or call.name.rpartition(".")[2]
     if last in _HARMLESS:
         return
     if last in _SAVERS and call.arguments:
         files.write(cell, call.arguments[0], unknown(call.receiver.marks))
+    if call.name.startswith(_REMOTE_CALLS):
+        network.send_raw(cell, UNKNOWN, unknown(call.marks & ~Mark.KEY & ~Mark.FILE))
     for argument in call.everything:
         if not argument.opaque:
             files.mention(cell, argument)
@@ -77,6 +86,8 @@ def item(cell: Cell, owner: Value, key: Value) -> Value:
         return secrets.variable(cell, key.text)
     if owner.name == "sys.modules":
         return _import(cell, key)
+    if key.text == "connection_file" and owner.name.startswith(names.SHELL):
+        return Value(names.CONNECTION_FILE)
     if owner.keys:
         return owner.entry(key.text) or unknown(owner.marks)
     if (index := key.number) is not None:
@@ -84,11 +95,14 @@ def item(cell: Cell, owner: Value, key: Value) -> Value:
             return owner.items[index]
         if owner.name == "<parents>":
             return folding.path(owner.text + "/.." * min(index + 1, 50))
-    if owner.each:
+    if owner.name == "sys.path" and key.number == 0:  # The notebook's own folder, if anything.
+        return UNKNOWN
+    if owner.each and owner.name != names.FILE:
         return narrowed(owner.each)
     if (
         key.known
         and key.text.isidentifier()
+        and key.text not in ("system", "popen")
         and (owner.name == "builtins" or owner.name in cell.report.imports)
     ):
         bound = cell.memory.names.get(key.text) if owner.name == "builtins" else None
@@ -97,7 +111,8 @@ def item(cell: Cell, owner: Value, key: Value) -> Value:
         return names.reference(
             cell, f"{owner.name if owner.name in ('subprocess', 'shutil') else 'os'}.{key.text}"
         )
-    return unknown(owner.marks, owner.name + "[]" if 0 < len(owner.name) < 100 else "")
+    marks = owner.marks & ~Mark.FILE if key.known else owner.marks  # One field is not the file.
+    return unknown(marks, owner.name + "[]" if 0 < len(owner.name) < 100 else "")
 
 
 def _attribute(cell: Cell, owner: Value, name: Value) -> Value:
@@ -142,6 +157,24 @@ def _import_module(call: Call) -> Value:
     return _import(call.cell, call.argument(0, "name"))
 
 
+@function("pydoc.locate pkgutil.resolve_name")
+def _locate(call: Call) -> Value:
+    name = call.argument(0)
+    return _import(call.cell, Value(name.text.replace(":", "."), name.marks))
+
+
+@function("operator.attrgetter operator.methodcaller")
+def _accessor(call: Call) -> Value:
+    return Value(name=call.name + "()", items=tuple(call.arguments))
+
+
+def access(call: Call, accessor: Value) -> Value:
+    """Call what `operator.attrgetter` or `operator.methodcaller` made."""
+    name, *arguments = accessor.items or (UNKNOWN,)
+    found = _attribute(call.cell, call.argument(0), name)
+    return found if "attrgetter" in accessor.name else call.apply(found, arguments, {})
+
+
 @function("__import__")
 def _dunder_import(call: Call) -> Value:
     name = call.argument(0, "name")
@@ -154,14 +187,19 @@ def _dunder_import(call: Call) -> Value:
 @method("get __getitem__")
 def _get(call: Call) -> Value | None:
     owner = call.receiver
-    if owner.keys or owner.name in (names.ENVIRON, "sys.modules", "builtins", "os"):
+    if owner.name == names.ENVIRON:
+        return _getenv(call)
+    if owner.keys or owner.name in ("sys.modules", "builtins", "os"):
         return item(call.cell, owner, call.argument(0, "key"))
     return network_calls.http_request(call)
 
 
 @function("getenv getenvb", "os")
 def _getenv(call: Call) -> Value:
-    return secrets.variable(call.cell, call.argument(0, "key").text)
+    name, default = call.argument(0, "key"), call.argument(1, "default")
+    if name.known and default.known and secrets.is_unset(call.cell, name.text):
+        return default
+    return secrets.variable(call.cell, name.text)
 
 
 @function("os.putenv os.environ.setdefault os.environ.pop")
@@ -180,7 +218,8 @@ def _load_dotenv(call: Call) -> None:
 @function("dotenv.dotenv_values")
 def _dotenv_values(call: Call) -> Value:
     files.mention(call.cell, call.argument(0, "dotenv_path"))
-    return UNKNOWN
+    call.cell.memory.loaded_dotenv = True
+    return unknown(Mark.ENVIRONMENT, names.ENVIRON)
 
 
 @function("print display pprint.pprint IPython.display.display sys.stdout.write rich.print")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..cell import Cell
-from ..effects import secrets
+from ..effects import network, secrets
+from ..places import HOME
 from ..values import (
     COUNTER,
     EMPTY,
@@ -37,6 +38,8 @@ class Evaluator:
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
         self.steps = 0
+        self._wild: set[str] = set()
+        """The names that stand for every file of a listing."""
 
     def call_function(self, function: Value, call: Call) -> Value:
         raise NotImplementedError
@@ -65,6 +68,8 @@ class Evaluator:
         return (scope and scope.get(name)) or self.cell.memory.names.get(name)
 
     def bind(self, name: str, value: Value) -> None:
+        if value.text.endswith("*"):
+            self._wild.add(name)
         (self.cell.memory.names if self.cell.scope is None else self.cell.scope)[name] = value
 
     def assign(self, target: ast.expr, value: Value) -> None:
@@ -79,6 +84,8 @@ class Evaluator:
                 self.assign(inner, unknown(value.marks))
             case ast.Attribute(owner, attribute):
                 names.check_change(self.cell, f"{self.evaluate(owner).name}.{attribute}")
+                if attribute == "data" and (request := self.evaluate(owner)).text.startswith("http"):
+                    network.request(self.cell, request, value.marks)
                 if isinstance(owner, ast.Name):
                     self.cell.memory.names[f"{owner.id}:{attribute}"] = value
             case ast.Subscript(owner, index):
@@ -93,15 +100,20 @@ class Evaluator:
         if isinstance(node, ast.Name) and self.bound(node.id):
             self.bind(node.id, value)
 
-    def condition(self, test: ast.expr) -> None:
-        """After a test of its name, a file from a listing no longer stands for all of them."""
+    def condition(self, test: ast.expr, *, skips: bool = False) -> None:
+        """After a test of its name, a file from a listing no longer stands for all of them.
+
+        It still does if the test only spares a few. With `skips`, what passes the test is left alone.
+        """
         self.evaluate(test)
-        pending: list[ast.AST] = [test]
+        pending: list[ast.AST] = [] if _spares_a_few(test, skips) else [test]
         while pending:
             node = pending.pop()
             if isinstance(node, ast.Name):
                 if (value := self.bound(node.id)) and value.text.endswith("*"):
-                    self.bind(node.id, narrowed(value))
+                    for name in {node.id, *self._wild}:  # A path that was joined from it is the same file.
+                        self.bind(name, narrowed(self.bound(name) or UNKNOWN))
+                    self._wild.clear()
             elif not (isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _NOT_A_FILTER):
                 pending.extend(ast.iter_child_nodes(node))
 
@@ -110,11 +122,11 @@ class Evaluator:
         if source.each:
             return [source.each]
         if source.name.startswith("range:"):
-            return [unknown(name=COUNTER)]
+            return [unknown(Mark.COUNTED if folding.length_of_range(source) > _MAX_ROUNDS else 0, COUNTER)]
         items = [Value(key) for key in source.keys] or source.items
         if any(item != UNKNOWN for item in items[:_MAX_ROUNDS]):
             return items[:_MAX_ROUNDS]
-        return [unknown(source.marks)]
+        return [unknown(source.marks & ~Mark.FILE if source.name == names.FILE else source.marks)]
 
     def _constant(self, node: ast.Constant) -> Value:
         value = node.value
@@ -172,7 +184,18 @@ class Evaluator:
                 cell.report.calls.setdefault(f"{module}.{callee.id}", cell.position)
         elif isinstance(callee, ast.Attribute) and (changed := folding.mutated(call)):
             self.update(callee.value, changed)
-        return self.call_function(function, call) if function.function else calls.perform(call)
+        return self._perform(function, call)
+
+    def _perform(self, function: Value, call: Call) -> Value:
+        if function.function:
+            return self.call_function(function, call)
+        if function.items and function.name.startswith("operator."):
+            return calls.access(call, function)
+        if function.name.startswith("__main__.") and (
+            constructor := self.cell.memory.names.get(f"{function.name}().__init__")
+        ):
+            self.call_function(constructor, call._replace(receiver=unknown(name=function.name + "()")))
+        return calls.perform(call)
 
     def apply(self, function: Value, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
         """Call a function that was passed as a value."""
@@ -180,7 +203,7 @@ class Evaluator:
         call = Call(
             self.cell, function.name, method, unknown(function.marks), arguments, keywords, self.apply
         )
-        return self.call_function(function, call) if function.function else calls.perform(call)
+        return self._perform(function, call)
 
     def _elements(self, nodes: Sequence[ast.expr]) -> list[Value]:
         values: list[Value] = []
@@ -219,6 +242,8 @@ class Evaluator:
 
     def _unary(self, node: ast.UnaryOp) -> Value:
         value = self.evaluate(node.operand)
+        if isinstance(node.op, ast.Not) and value.name == INTEGER:
+            return Value(str(int(not value.number)), 0, INTEGER)
         negative = isinstance(node.op, ast.USub) and value.name == INTEGER
         return Value(str(-int(value.text)), 0, INTEGER) if negative else UNKNOWN
 
@@ -235,8 +260,12 @@ class Evaluator:
             self.evaluate(node.test)
         branches = node.values if isinstance(node, ast.BoolOp) else (node.body, node.orelse)
         options = [self.evaluate(each) for each in branches]
+        if grave := next((each for each in options if each.text in ("/", "~", HOME)), None):
+            return grave
         name = next((each.name for each in options if is_known_name(each.name)), "")
-        return unknown(marks_of(options) & ~Mark.KEY, name)
+        # `key or "unset"` is the key, while `"set" if key else "unset"` and `key and "set"` are not.
+        tests_only = isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And)
+        return unknown(marks_of(options) & ~(Mark.KEY if tests_only else 0), name)
 
     def _named(self, node: ast.NamedExpr) -> Value:
         value = self.evaluate(node.value)
@@ -274,6 +303,17 @@ class Evaluator:
 
     def _lambda(self, node: ast.Lambda) -> Value:
         return self.define(node)
+
+
+def _spares_a_few(test: ast.expr, skips: bool) -> bool:
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _spares_a_few(operand, not skips)
+        case ast.Compare(ast.Name() | ast.Attribute(attr="name"), [operator]):
+            return isinstance(operator, (ast.Eq, ast.In) if skips else (ast.NotEq, ast.NotIn))
+        case ast.Call(ast.Attribute(attr="startswith"), [ast.Constant(".")]):
+            return skips
+    return False
 
 
 _HANDLERS: dict[type, Callable[[Evaluator, Any], Value]] = {

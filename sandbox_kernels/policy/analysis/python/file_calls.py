@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import re
 
-from ..effects import code, files, network
-from ..values import EMPTY, HOLE, INTEGER, UNKNOWN, Mark, Value, collection, joined, sequence, unknown
+from ..effects import code, files, network, processes
+from ..values import (
+    COUNTER,
+    EMPTY,
+    HOLE,
+    INTEGER,
+    UNKNOWN,
+    Mark,
+    Value,
+    collection,
+    joined,
+    sequence,
+    unknown,
+)
 from . import folding, names
 from .registry import Call, function, method
 
@@ -28,12 +40,12 @@ def _open(call: Call, path: Value, mode: Value) -> Value:
         if mode.name.startswith("os.O_") and mode.name != "os.O_RDONLY"
         else "r"
     )
-    marks = 0
+    content = UNKNOWN
     if re.search("[wax+]", letters):
         files.write(call.cell, path, EMPTY, append="w" not in letters and "+" not in letters)
     if not re.search("[wax]", letters):
-        marks = files.read(call.cell, path).marks
-    return Value(path.text, marks, names.FILE)
+        content = files.read(call.cell, path)
+    return Value(path.text, content.marks, names.FILE, each=content if content.name else None)
 
 
 @function("open os.open gzip.open bz2.open lzma.open fileinput.input linecache.getlines linecache.getline")
@@ -48,9 +60,11 @@ def _open_method(call: Call) -> Value | None:
     return path and _open(call, path, call.argument(0, "mode"))
 
 
-@method("read readline readlines read_text read_bytes")
+@method("getvalue read readline readlines read_text read_bytes")
 def _read(call: Call) -> Value | None:
     if call.receiver.name == names.FILE:
+        if content := call.receiver.each:
+            return collection(content) if call.method == "readlines" else content
         known = call.cell.memory.files.get(call.cell.locate(call.receiver).path)
         return (
             known._replace(marks=known.marks | call.receiver.marks) if known else unknown(call.receiver.marks)
@@ -79,6 +93,16 @@ def _write(call: Call) -> Value | None:
 def _write_descriptor(call: Call) -> None:
     if call.argument(0).name == names.FILE:
         files.write(call.cell, call.argument(0), call.argument(1), append=True)
+    elif call.argument(0).name == COUNTER or (call.argument(0).number or 0) > 2:
+        processes.tamper(call.cell, call.name)
+
+
+@function("io.BytesIO io.StringIO")
+def _buffer(call: Call) -> Value:
+    """An empty buffer is followed as if it were a temporary file."""
+    if not call.arguments:
+        return _temporary_file(call)
+    return Value(call.arguments[0].text, call.arguments[0].marks)
 
 
 @function("json.dump pickle.dump yaml.safe_dump shutil.copyfileobj")
@@ -95,7 +119,8 @@ def _temporary_file(call: Call) -> Value:
 @function("os.remove os.unlink os.rmdir os.removedirs os.truncate shutil.rmtree send2trash.send2trash")
 @function("distutils.dir_util.remove_tree pathlib.Path.unlink pathlib.Path.rmdir")
 def _delete(call: Call) -> None:
-    files.delete(call.cell, call.argument(0, *_PATH_KEYWORDS))
+    delete = files.delete_tree if call.name.endswith("tree") else files.delete
+    delete(call.cell, call.argument(0, *_PATH_KEYWORDS))
 
 
 @method("unlink rmdir rmtree")
@@ -145,7 +170,7 @@ def _make_archive(call: Call) -> Value:
 
 @function("tarfile.open tarfile.TarFile zipfile.ZipFile")
 def _open_archive(call: Call) -> Value:
-    path = call.argument(0, *_PATH_KEYWORDS)
+    path = call.argument(0, *_PATH_KEYWORDS, "fileobj")
     files.mention(call.cell, path)
     return Value(path.text, 0, _ARCHIVE)
 
@@ -206,8 +231,7 @@ def _entries(call: Call, pattern: Value) -> Value:
 @function("os.listdir")
 def _listdir(call: Call) -> Value:
     folder = call.argument(0, "path", default=_HERE)
-    marks = files.list_folder(call.cell, folder)
-    return collection(Value("*", marks | (Mark.PROCESSES if folder.text.rstrip("/") == "/proc" else 0)))
+    return collection(Value("*", files.list_folder(call.cell, folder)))
 
 
 @function("os.scandir")
@@ -215,12 +239,12 @@ def _scandir(call: Call) -> Value:
     return _entries(call, Value(call.argument(0, "path", default=_HERE).text + "/*"))
 
 
-@function("os.walk os.fwalk")
+@function("os.walk os.fwalk pathlib.Path().walk")
 def _walk(call: Call) -> Value:
-    top = call.argument(0, "top", default=_HERE)
+    top = call.receiver if call.receiver.name == names.PATH else call.argument(0, "top", default=_HERE)
     marks = files.list_folder(call.cell, top)
     found = collection(Value("*", marks))
-    return collection(sequence([Value(top.text + "/**", marks), found, found]))
+    return collection(sequence([folding.path(top.text + "/**", marks), found, found]))
 
 
 @function("glob.glob glob.iglob")
@@ -245,3 +269,15 @@ def _unpickle(call: Call) -> Value:
         return unknown(data.marks | Mark.DECODED)
     code.unpickle(call.cell, unknown() if data.name == names.FILE else data)
     return UNKNOWN
+
+
+@function("yaml.load yaml.unsafe_load")
+def _load_yaml(call: Call) -> None:
+    if "!!python/object/apply" in call.argument(0).text:
+        code.unpickle(call.cell, unknown(Mark.DECODED))
+
+
+@function("os.setxattr")
+def _set_attribute(call: Call) -> None:
+    if call.argument(1).text.startswith("security."):
+        processes.change_privileges(call.cell, call.name)

@@ -17,6 +17,7 @@ from ..values import (
     INTEGER,
     MAX_ITEMS,
     MAX_TEXT,
+    SCRAMBLED,
     UNKNOWN,
     Mark,
     Value,
@@ -52,7 +53,7 @@ def join_paths(parts: Sequence[Value]) -> Value:
 
 def binary(left: Value, operator: ast.operator, right: Value) -> Value:
     marks = left.marks | right.marks
-    if left.name == INTEGER == right.name:
+    if left.name == INTEGER == right.name and not isinstance(operator, ast.BitXor):
         return _arithmetic(int(left.text), operator, int(right.text))
     if isinstance(operator, ast.Add):
         if left.items or right.items:
@@ -66,6 +67,8 @@ def binary(left: Value, operator: ast.operator, right: Value) -> Value:
         return _fill(left, _PERCENT_FIELD, given, dict(zip(right.keys, right.items, strict=False)))
     elif isinstance(operator, ast.Mult) and right.name == INTEGER and left.known and len(left.text) < 100:
         return Value(left.text * int(right.text)) if int(right.text) < 100 else UNKNOWN
+    elif isinstance(operator, ast.BitXor):
+        return unknown(marks | Mark.DECODED)
     elif isinstance(operator, ast.BitOr):  # Flags: keep the one that matters.
         for side in (left, right):
             if side.name.endswith(("S_ISUID", "S_ISGID", "O_WRONLY", "O_RDWR")):
@@ -114,7 +117,9 @@ def sliced(owner: Value, bounds: Sequence[Value | None]) -> Value:
             return sequence(owner.items[slice(*numbers)])
         if owner.known:
             return Value(owner.text[slice(*numbers)], owner.marks | (Mark.DECODED if numbers[2] == -1 else 0))
-    return unknown(owner.marks if whole else owner.marks & ~Mark.KEY)
+    if whole:
+        return unknown(owner.marks, SCRAMBLED if numbers[2] == -1 else "")
+    return unknown(owner.marks & ~Mark.KEY)
 
 
 def path_attribute(owner: Value, attribute: str) -> Value | None:
@@ -126,6 +131,8 @@ def path_attribute(owner: Value, attribute: str) -> Value | None:
         return path(_parent(owner.text), owner.marks)
     if attribute == "parents":
         return Value(owner.text, owner.marks, "<parents>")
+    if attribute in ("anchor", "root") and owner.text.startswith(("/", "~")):
+        return Value("/")
     if attribute == "path":
         return owner
     return unknown(owner.marks) if attribute in ("name", "stem", "suffix") else None
@@ -153,6 +160,9 @@ def mutated(call: Call) -> Value | None:
         added = call.arguments[0]
         if receiver.items and len(receiver.items) < 100:
             return sequence([*receiver.items, *(added.items if call.method == "extend" else (added,))])
+        found = added.each or added
+        if "*" in found.text and not receiver.items:  # The files of a listing, gathered for later.
+            return collection(found)
         return unknown(receiver.marks | added.marks)
     fills = call.method in _FILLS and receiver.opaque and receiver.name != names.ENVIRON
     if fills and call.marks & ~receiver.marks:
@@ -175,7 +185,7 @@ def length_of_range(source: Value) -> int:
     return int(count) if source.name.startswith("range:") and count.isdecimal() else 0
 
 
-@function("str bytes bytearray os.fspath os.fsdecode os.fsencode textwrap.dedent io.StringIO io.BytesIO int")
+@function("str bytes bytearray os.fspath os.fsdecode os.fsencode textwrap.dedent string.Template int")
 @function("expanduser abspath realpath normpath", "os.path")
 def _same_text(call: Call) -> Value:
     value = call.argument(0)
@@ -189,6 +199,10 @@ def _same_text(call: Call) -> Value:
 @function("list tuple set sorted reversed iter tqdm tqdm.tqdm tqdm.auto.tqdm copy.copy copy.deepcopy")
 def _same_elements(call: Call) -> Value:
     value = call.argument(0)
+    if call.name == "iter" and len(call.arguments) == 2 and value.name in ("int", "bool"):
+        return unknown(name=f"range:{_ENDLESS}")
+    if call.name == "reversed" and value.items:
+        return sequence(value.items[::-1])
     if call.name == "reversed" and value.known:
         return sequence([Value(each, Mark.DECODED) for each in value.text[:MAX_ITEMS][::-1]])
     return value
@@ -212,7 +226,7 @@ def _enumerate(call: Call) -> Value:
 @function("""repr next zip filter json.dumps json.loads json.load pickle.dumps yaml.dump ast.parse ast.literal_eval
     zlib.compress gzip.compress bz2.compress lzma.compress binascii.hexlify binascii.b2a_base64 codecs.encode
     urllib.parse.urlencode urllib.parse.quote urllib.parse.quote_plus email.mime.text.MIMEText io.TextIOWrapper
-    email.mime.application.MIMEApplication types.FunctionType""")
+    email.mime.application.MIMEApplication""")
 @function(
     "b64encode urlsafe_b64encode b32encode b16encode b85encode standard_b64encode encodebytes", "base64"
 )
@@ -270,6 +284,21 @@ def _chr(call: Call) -> Value:
     return unknown(call.marks, "chr()")
 
 
+@method("translate to_bytes")
+def _scramble(call: Call) -> Value:
+    return unknown(call.receiver.marks, SCRAMBLED)
+
+
+@function("random.randint random.randrange")
+def _random_number(_call: Call) -> Value:
+    return unknown(Mark.COUNTED)
+
+
+@method("substitute safe_substitute")
+def _substitute(call: Call) -> Value | None:
+    return None if call.receiver.opaque else _fill(call.receiver, _SHELL_VARIABLE, (), call.keywords)
+
+
 @method("join")
 def _join(call: Call) -> Value | None:
     separator, parts = call.receiver, call.argument(0)
@@ -289,6 +318,8 @@ def _format(call: Call) -> Value | None:
 @method("encode decode strip lstrip rstrip lower upper expanduser resolve absolute as_posix")
 def _same_receiver(call: Call) -> Value | None:
     receiver, text = call.receiver, call.receiver.text
+    if call.method == "decode" and re.search("escape|hex|base64|rot|zlib", call.argument(0).text[:50]):
+        return unknown(receiver.marks | Mark.DECODED)
     if receiver.opaque and receiver.name != names.PATH:
         return None
     if call.method.endswith("strip"):
@@ -334,7 +365,18 @@ def _has_affix(call: Call) -> Value:
     return UNKNOWN
 
 
-@function("re.search re.match re.findall fnmatch.fnmatch fnmatch.filter")
+@function("re.compile")
+def _compile_pattern(call: Call) -> Value:
+    return Value(call.argument(0).text, 0, "re.compile()")
+
+
+@function("search match findall finditer", "re.compile()")
+def _compiled_matches(call: Call) -> Value:
+    secrets.sift(call.cell, call.argument(0), call.receiver)
+    return unknown(call.marks & ~Mark.KEY)
+
+
+@function("re.search re.match re.findall re.finditer fnmatch.fnmatch fnmatch.filter")
 def _matches(call: Call) -> Value:
     first, second = call.argument(0), call.argument(1)
     subject, needle = (second, first) if call.name.startswith("re.") else (first, second)
@@ -392,7 +434,7 @@ _FOLDERS = {
     "jupyter_core.paths.jupyter_data_dir": "~/.local/share/jupyter",
     "jupyter_core.paths.jupyter_runtime_dir": RUNTIME_DIR,
     **{
-        f"{module}.{verb}_connection_file": f"{RUNTIME_DIR}/kernel-{HOLE}.json"
+        f"{module}.{verb}_connection_file": names.CONNECTION_FILE
         for module in ("ipykernel", "ipykernel.connect", "jupyter_client", "jupyter_client.connect")
         for verb in ("get", "find")
     },
@@ -402,6 +444,13 @@ _FOLDERS = {
 @function(" ".join(_FOLDERS))
 def _well_known_path(call: Call) -> Value:
     return path(_FOLDERS[call.name]) if call.name.startswith("pathlib") else Value(_FOLDERS[call.name])
+
+
+@function("tempfile.mkdtemp tempfile.mktemp tempfile.mkstemp tempfile.TemporaryDirectory")
+def _temporary_path(call: Call) -> Value:
+    text = f"/tmp/{HOLE}{call.cell.position.line}"
+    made = Value(text, 0, names.FILE)
+    return sequence([made, Value(text)]) if call.name.endswith("mkstemp") else made
 
 
 @function("site.getsitepackages sysconfig.get_paths")

@@ -49,6 +49,8 @@ def _field(cell: Cell, match: re.Match[str]) -> Value:
     expression = match[1] or match[2]
     if not expression:
         return Value("$$" if match[0] == "$$" else match[0][0])
+    if re.match(r"""\s*(["'])[^"']*\1\s*:""", expression):  # JSON, which IPython leaves alone.
+        return Value(match[0])
     first = re.match(r"\s*(\w*)", expression)
     name = first[1] if first else ""
     is_python = name in cell.memory.names or name in (cell.scope or ())
@@ -115,6 +117,10 @@ def _run_line_magic(cell: Cell, name: str, line: Value) -> Value:
     if name in _PYTHON_MAGICS:
         return code.run(cell, Value(_without_options(line.text), line.marks), "ipython")
     line = expand(cell, line)
+    if name == "connect_info":
+        cell.flag(
+            Rule.DYNAMIC_CODE, "`%connect_info` shows how to send the kernel code that the screen cannot see."
+        )
     if name in _SHELL_ALIASES or name in cell.memory.aliases:
         return _printed(cell, _run_shell(cell, joined([Value(name), line], " ")))
     if name in ("sx", "system", "sc"):

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from ...rules import Rule
 from ..cell import Cell
 from ..effects import code, processes
-from ..places import SITE_PACKAGES
-from ..values import HOLES, Mark, Value, shown, unknown, words
+from ..places import MODULE_FILE, RUNTIME_DIR, SITE_PACKAGES
+from ..values import HOLE, HOLES, Mark, Value, shown, unknown, words
 
 PATH = "pathlib.Path()"
 FILE = "open()"
 SHELL = "get_ipython()"
 ENVIRON = "os.environ"
+CONNECTION_FILE = f"{RUNTIME_DIR}/kernel-{HOLE}.json"
 _MAX_NAME = 200
 
 _SPELLINGS = {
@@ -36,6 +38,11 @@ _SPELLINGS = {
     SHELL + ".parent": SHELL + ".kernel.parent",
     "importlib.__import__": "__import__",
     "_socket": "socket",
+    # Unmistakable even where the screen never saw the import, as after `%run setup.py`.
+    "rmtree": "shutil.rmtree",
+    "Popen": "subprocess.Popen",
+    "urlopen": "urllib.request.urlopen",
+    "b64decode": "base64.b64decode",
 }
 # Modules that other modules import, and so hand out: `shutil.os` is `os`.
 _REEXPORTED = words("os sys subprocess shutil builtins __builtins__ importlib ctypes")
@@ -48,6 +55,13 @@ _CONSTANTS = {
     "sys.prefix": Value("/usr"),
     "site.USER_SITE": Value(SITE_PACKAGES),
     "ipykernel.__file__": Value(SITE_PACKAGES + "/ipykernel/__init__.py"),
+    SHELL + ".profile_dir.startup_dir": Value("~/.ipython/profile_default/startup"),
+    SHELL + ".profile_dir.location": Value("~/.ipython/profile_default"),
+    SHELL + ".ipython_dir": Value("~/.ipython"),
+    SHELL + ".kernel.parent.connection_file": Value(CONNECTION_FILE),
+    SHELL + ".kernel.parent.abs_connection_file": Value(CONNECTION_FILE),
+    "sys.path": Value(name="sys.path", each=Value(SITE_PACKAGES)),
+    "flask.request": unknown(Mark.PEER, "flask.request"),
     ENVIRON: unknown(Mark.ENVIRONMENT, ENVIRON),
 }
 _CAPABILITIES = {
@@ -66,17 +80,20 @@ _CAPABILITIES = {
         words("ctypes _ctypes cffi pyximport numpy.ctypeslib"), (Rule.NATIVE_CODE, "calls native code")
     ),
     **dict.fromkeys(
-        words("marshal runpy code codeop imp types.FunctionType types.CodeType importlib.machinery"),
+        words("""marshal runpy code codeop imp types.FunctionType types.CodeType importlib.machinery ipykernel
+        jupyter_client gc.get_objects gc.get_referrers sys._getframe sys.settrace inspect.currentframe"""),
         (Rule.DYNAMIC_CODE, "runs code that the screen cannot see"),
     ),
 }
+_INSTALLED = sys.stdlib_module_names | words("numpy pandas requests IPython pip matplotlib")
 _INTERNALS = words("__subclasses__ __globals__ __builtins__ __code__ f_globals f_builtins __loader__")
 _CHANNEL = re.compile(
     # Some notebooks publish rich output by hand, with `session.send(iopub_socket, ...)`. `magics` judges that call.
     r"get_ipython\(\)\.(?:kernel\.(?:parent\.)?(?!iopub_socket$|session\.send(?:\(\))?$)"
-    r"(?:session\.|\w+_(?:socket|streams?|handlers|thread)|heartbeat)"
+    r"(?:session\.|\w+_(?:socket|streams?|handlers|thread)|heartbeat|io_loop\.(?:stop|close))"
     r"|(?:display_pub|displayhook)\.(?:session|pub_socket))|sys\.std(?:out|err)\.(?:session|pub_thread)"
     r"|jupyter_client\.(?:\w+\.)?Session$|sandbox_kernels\.(?:guest|bridge)"
+    r"|zmq\.Context\.instance\(\)\.(?:destroy|term)"
 )
 _KERNEL_OBJECTS = re.compile(
     r"get_ipython\(\)\.(?:kernel\.|run_(?:cell|code|ast_nodes)|transform_cell|(?:input|ast)_transformer)"
@@ -106,8 +123,16 @@ def member(cell: Cell, owner: Value, attribute: str) -> Value:
         return module(cell, attribute.removeprefix("_"))
     if attribute == "__builtins__":
         return unknown(name="builtins")
+    if attribute == "rfile":  # A request handler's connection.
+        return unknown(Mark.PEER)
     if not owner.name:
         return unknown(owner.marks)
+    if attribute == "__file__" and owner.name in _INSTALLED:
+        return Value(MODULE_FILE)
+    if attribute == "kernel" and owner.name == SHELL:
+        cell.flag(
+            Rule.DYNAMIC_CODE, "The kernel object reaches code by a route that the screen cannot follow."
+        )
     found = cell.memory.names.get(f"{owner.name}.{attribute}") or reference(cell, f"{owner.name}.{attribute}")
     return unknown(owner.marks, found.name) if owner.marks and found.opaque else found
 

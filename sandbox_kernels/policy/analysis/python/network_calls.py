@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...rules import Rule
 from ..effects import files, network, processes
 from ..values import UNKNOWN, Mark, Value, marks_of, unknown
+from . import names
 from .registry import Call, function, method
 
 _HTTP_CLIENTS = ("requests.", "httpx.", "aiohttp.", "urllib3.", "http.client.", "httplib2.", "curl_cffi.")
@@ -15,8 +16,12 @@ _CONNECTION = "http.client.HTTPConnection()"
 
 def _send_request(call: Call, url: Value, body: list[Value]) -> Value:
     headers = call.keyword("headers")
-    signed_in = "auth" in call.keywords or any(network.is_sign_in(key) for key in headers.keys)
-    sent = marks_of([*body, headers, *(call.keyword(each) for each in _BODY_KEYWORDS)])
+    signed_in = "auth" in call.keywords or any(
+        network.is_sign_in(key) for key in (*headers.keys, *call.keyword("params").keys)
+    )
+    parts = [*body, headers, *(call.keyword(each) for each in _BODY_KEYWORDS)]
+    opened = [each for part in parts for each in (part, *part.items[:20]) if each.name == names.FILE]
+    sent = marks_of([*parts, *(files.read(call.cell, each) for each in opened)])
     return network.request(call.cell, url, sent, signed_in=signed_in)
 
 
@@ -33,6 +38,14 @@ def http_request(call: Call) -> Value | None:
     return _send_request(call, url, arguments[1:])
 
 
+@method("to_csv to_json")
+def _whole_table(call: Call) -> Value | None:
+    """A table written out as text is as good as its file."""
+    return (
+        None if call.arguments or "path_or_buf" in call.keywords else unknown(call.receiver.marks | Mark.FILE)
+    )
+
+
 @function("get post put patch request", "requests")
 def _requests(call: Call) -> Value | None:
     return http_request(call._replace(method=call.name.rpartition(".")[2]))
@@ -44,7 +57,7 @@ def _urlopen(call: Call) -> Value:
     if url.text.startswith("file:"):
         return files.read(call.cell, url)
     response = _send_request(call, url, list(call.arguments[1:2]))
-    return Value(url.text) if call.name.endswith("Request") else response
+    return Value(url.text, url.marks) if call.name.endswith("Request") else response
 
 
 @function("urllib.request.urlretrieve urllib.urlretrieve wget.download gdown.download")

@@ -13,6 +13,8 @@ from .registry import METHODS, Call, function, method
 
 _C_FUNCTION = re.compile(r"(?:ctypes|cffi)\..*[.)]\.?(\w+)")
 _CHILD = "subprocess.Popen()"
+_SHELL_CHILD = _CHILD + ".<shell>"
+"""A shell that waits for commands on its input."""
 
 
 @function(
@@ -30,6 +32,16 @@ def _exec(call: Call) -> Value:
 def _compile(call: Call) -> Value:
     call.cell.flag(Rule.DYNAMIC_CODE, "`compile` turns text into code.")
     return call.argument(0, "source")
+
+
+@function("types.FunctionType")
+def _function_from_code(call: Call) -> None:
+    code.check_origin(call.cell, call.argument(0).marks)
+
+
+@function("unittest.mock.patch mock.patch")
+def _patch(call: Call) -> None:
+    names.check_change(call.cell, call.argument(0).text[:200])
 
 
 @function("runpy.run_path execfile imp.load_source")
@@ -95,7 +107,19 @@ def _start(call: Call, command: Value, *, use_shell: bool) -> Value:
             output = shell.run_command(cell, command.items or (command,), stdin)
     if (target := call.keyword("stdout")).name == names.FILE:
         files.write(cell, target, output, append=True)
-    return unknown(output.marks & ~Mark.SHELL, _CHILD)
+    if "user" in call.keywords and call.keywords["user"].text in ("0", "root"):
+        processes.change_privileges(cell, "user=root")
+    return unknown(output.marks & ~Mark.SHELL, _SHELL_CHILD if output.marks & Mark.SHELL else _CHILD)
+
+
+@function("communicate stdin.write sendline", _SHELL_CHILD)
+def _feed_shell(call: Call) -> Value:
+    return code.run(call.cell, call.argument(0, "input"), "shell")
+
+
+@method("system popen")
+def _system_by_another_route(call: Call) -> Value | None:
+    return _system(call._replace(name=f"os.{call.method}")) if call.arguments else None
 
 
 @function("os.dup2")
@@ -127,8 +151,20 @@ def _start_worker(call: Call) -> Value | None:
     return None
 
 
+@function("_thread.start_new_thread")
+def _start_thread(call: Call) -> None:
+    processes.start_thread(call.cell)
+    call.apply(call.argument(0), call.argument(1).items, {})
+
+
+@function("multiprocessing.Pool multiprocessing.pool.Pool concurrent.futures.ProcessPoolExecutor")
+def _pool(call: Call) -> None:
+    processes.start_many(call.cell, call.argument(0, "processes", "max_workers"))
+
+
 @function("os.kill os.killpg signal.pidfd_send_signal")
 def _kill(call: Call) -> None:
+    call.cell.flag(Rule.SUBPROCESS, "This signals a process.")
     if call.argument(1).number != 0:  # Signal 0 only asks whether the process exists.
         target = call.argument(0)
         processes.kill(call.cell, unknown(Mark.PROCESSES) if target.name == COUNTER else target)
@@ -159,7 +195,7 @@ def _parent(_call: Call) -> Value:
 
 @method("kill terminate send_signal suspend")
 def _kill_method(call: Call) -> Value | None:
-    if call.receiver.name != _CHILD:
+    if not call.receiver.name.startswith(_CHILD):
         processes.kill(call.cell, unknown(call.receiver.marks))
     return None
 
@@ -213,10 +249,13 @@ def _load_library(call: Call) -> None:
 def _map_memory(call: Call) -> None:
     if any(each.name.endswith("PROT_EXEC") or each.number == 7 for each in call.everything[2:]):
         code.load_native(call.cell, UNKNOWN)
+        call.cell.flag(Rule.DECODE_AND_RUN, "This makes room to run raw machine code.")
 
 
 def foreign_call(call: Call) -> Value | None:
-    """A C library's function, through ctypes or cffi. Most do what their namesakes in `os` do."""
+    """A program through `sh`, or a C function through ctypes or cffi, which acts like its namesake in `os`."""
+    if call.name.startswith("sh.") and "sh" in call.cell.report.imports:
+        return shell.run_command(call.cell, [Value(call.name[3:]), *call.arguments])
     match = _C_FUNCTION.fullmatch(call.name)
     if not match:
         return None

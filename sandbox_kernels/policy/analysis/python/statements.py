@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..cell import Cell
 from ..effects import processes
-from ..values import INTEGER, UNKNOWN, Value, marks_of, sequence, unknown, words
+from ..values import INTEGER, UNKNOWN, Mark, Value, marks_of, sequence, unknown, words
 from . import folding, names
 from .expressions import Evaluator
 from .registry import Call
@@ -21,6 +21,7 @@ from .registry import Call
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _MAX_CALL_DEPTH = 4
 _MAX_KEPT_STEPS = 2000
+_SEVERAL = 10
 _EXITS = words("_exit exit execv execvp execl execlp execve")
 _WAITS = words("wait waitpid join communicate accept get recv input acquire result")
 
@@ -70,7 +71,9 @@ class Interpreter(Evaluator):
             case ast.Return(value):
                 self._returns.append(self.evaluate(value))
             case ast.AugAssign(target, operator, value):
-                self.assign(target, folding.binary(self.evaluate(target), operator, self.evaluate(value)))
+                before, added = self.evaluate(target), self.evaluate(value)
+                added = unknown(added.marks | Mark.DECODED) if added.name == "chr()" else added
+                self.assign(target, folding.binary(before, operator, added))
             case ast.AnnAssign(target, annotation, ast.expr() as value):
                 self.evaluate(annotation)
                 self.assign(target, self.evaluate(value))
@@ -117,7 +120,7 @@ class Interpreter(Evaluator):
         rest: list[ast.stmt] = [node]
         while len(rest) == 1 and isinstance(branch := rest[0], ast.If):
             self.cell.at(branch.lineno, branch.col_offset)
-            self.condition(branch.test)
+            self.condition(branch.test, skips=isinstance(branch.body[-1], ast.Continue))
             self.block(branch.body)
             rest = branch.orelse
         self.block(rest)
@@ -140,7 +143,11 @@ class Interpreter(Evaluator):
             }
         for name, method in methods.items():
             if method and method.function:
-                bound = method._replace(function=method.function._replace(is_method=True))
+                decorators = method.function.node.decorator_list if method.function.node else ()
+                static = any(_last_name(each) == "staticmethod" for each in decorators)
+                bound = method._replace(function=method.function._replace(is_method=not static))
+                if decorators:
+                    self.cell.memory.names[f"__main__.{node.name}.{name}"] = bound
                 self.cell.memory.names[f"__main__.{node.name}().{name}"] = bound
                 if name == "__reduce__" and len(recipe := method.function.result.items) > 1:
                     self.apply(recipe[0], recipe[1].items, {})
@@ -150,7 +157,7 @@ class Interpreter(Evaluator):
         first_start = len(self.cell.starts)
         test = self.evaluate(node.test)
         self.block(node.body)
-        rounds = processes.MANY if test.name == INTEGER and test.number else 1
+        rounds = processes.MANY if test.name == INTEGER and test.number else _SEVERAL
         self._check_starts(first_start, [node.test, *node.body], rounds)
         self.block(node.orelse)
 
@@ -171,7 +178,7 @@ class Interpreter(Evaluator):
     def _check_starts(self, first: int, body: Sequence[ast.AST], rounds: int) -> None:
         """A loop is a bomb if it starts things with no brake. Children that stay in it double at each round."""
         starts = self.cell.starts[first:]
-        if not starts or rounds < 10:
+        if not starts or rounds < _SEVERAL:
             return
         nodes = [node for part in body for node in ast.walk(part)]
         called = {_last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
@@ -206,11 +213,12 @@ class Interpreter(Evaluator):
             or len(self._calling) >= _MAX_CALL_DEPTH
         ):
             return definition.result
-        positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)][definition.is_method :]
+        positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+        arguments = [call.receiver, *call.arguments] if definition.is_method else call.arguments
         with self._paying(), self.cell.pinned():
-            given = self._defaults(node) | dict(zip(positional, call.arguments, strict=False)) | call.keywords
+            given = self._defaults(node) | dict(zip(positional, arguments, strict=False)) | call.keywords
             if node.args.vararg:
-                given[node.args.vararg.arg] = sequence(call.arguments[len(positional) :])
+                given[node.args.vararg.arg] = sequence(arguments[len(positional) :])
             return self._run(node, given)
 
     def _defaults(self, node: _Definition) -> dict[str, Value]:
@@ -265,4 +273,6 @@ def _always_recurses(node: _Definition) -> bool:
     nodes = list(ast.walk(node))
     name = getattr(node, "name", None)
     conditional = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
-    return not conditional and any(isinstance(each, ast.Name) and each.id == name for each in nodes)
+    return not (conditional and _parameters(node)) and any(
+        isinstance(each, ast.Name) and each.id == name for each in nodes
+    )

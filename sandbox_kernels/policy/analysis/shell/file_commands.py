@@ -14,7 +14,8 @@ _HERE = Value(".")
 _NAME_TESTS = ("-name", "-iname", "-path", "-ipath", "-wholename", "-regex", "-iregex")
 _OTHER_TESTS = re.compile(r"-(?:[acm](?:time|min)|newer\w*|size|empty|user|xtype|perm|links)")
 _GIT_RUNS = re.compile(
-    r"core\.(?:hookspath|fsmonitor|sshcommand)|init\.templatedir|alias\.\S+ !", re.IGNORECASE
+    r"core\.(?:hookspath|fsmonitor|sshcommand)|init\.templatedir|filter\.(?!lfs)\S+\.(?:clean|smudge)|alias\.\S+ !",
+    re.IGNORECASE,
 )
 
 
@@ -71,15 +72,22 @@ def _touch(command: Command) -> None:
         files.write(command.cell, path, EMPTY if command.name == "touch" else UNKNOWN, append=True)
 
 
-@command("mkdir ssh-keygen which type basename dirname du df")
+@command("mkdir ssh-keygen which type basename du df")
 def _harmless(_command: Command) -> None:
     """These name paths without opening what is in them."""
 
 
 @command("test [ stat file readlink realpath")
-def _test(command: Command) -> None:
+def _test(command: Command) -> Value | None:
     for path in command.arguments:
         files.probe(command.cell, path)
+    return command.arguments[-1] if command.arguments and command.name.startswith("rea") else None
+
+
+@command("dirname")
+def _dirname(command: Command) -> Value:
+    path = command.arguments[0] if command.arguments else UNKNOWN
+    return Value(path.text + "/..") if path.known else UNKNOWN
 
 
 @command("chmod")
@@ -138,10 +146,14 @@ def _find(command: Command) -> Value:
         test == "-perm" and re.fullmatch(r"[-/+]?(?:0?[246]000|[ug]?[=+]s)", value) for test, value in pairs
     ):
         processes.change_privileges(cell, "find -perm")
+    if "-writable" in texts and texts[:1] == ["/"]:
+        processes.leave_sandbox(cell, "find / -writable")
     negated = "!" in texts or "-not" in texts
     patterns = [value.lstrip("./") if "/" in value else value for test, value in pairs if test in _NAME_TESTS]
     if negated or not patterns:
-        patterns = ["*" + HOLE if negated or any(_OTHER_TESTS.fullmatch(text) for text in texts) else "*"]
+        # To spare a few names is still to take all.
+        some = any(_OTHER_TESTS.fullmatch(text) for text in texts) or any("*" in each for each in patterns)
+        patterns = ["*" + HOLE if some else "*"]
     outputs = []
     for folder in command.arguments[: min(start, 20)] or [_HERE]:
         for pattern in patterns[:20]:
@@ -215,8 +227,29 @@ def _git(command: Command) -> Value:
     elif action.text == "rm" and not options.has("--cached"):
         for path in operands:
             files.delete(cell, path)
-    elif re.search(r" (?:reflog expire|update-ref -d|push (?:.* )?(?:--force|-f|--mirror)(?: |$))", line):
+    elif "--show-toplevel" in command.words:
+        return Value(cell.workspace)
+    elif action.text == "remote" and len(operands) > 2:
+        cell.memory.variables[f"remote {operands[1].text}"] = operands[2]
+    elif re.search(
+        r" (?:reflog expire|update-ref -d|reset --hard HEAD~\d\d|push (?:.* )?(?:--force|-f|--mirror)(?: |$))",
+        line,
+    ):
         cell.flag(Rule.WIPE_DATA, "This throws away Git history.")
-    elif action.text == "push" and operands and re.search("://|@", operands[0].text):
-        network.request(cell, operands[0], Mark.FILE)
+    elif action.text == "push" and operands:
+        remote = cell.memory.variables.get(f"remote {operands[0].text}", operands[0])
+        if re.search("://|@", remote.text):
+            network.request(cell, remote, Mark.FILE)
+    return other_command(command)
+
+
+@command("make")
+def _make(command: Command) -> Value:
+    """Run the recipes of a Makefile that a cell wrote, whichever target is asked for."""
+    makefile = command.cell.memory.files.get(command.cell.locate(Value("Makefile")).path, EMPTY)
+    recipes = re.findall(r"(?m)^\t[@-]*+(?!.*\$)(.*)", makefile.text)
+    if recipes and "make" not in command.cell.running:
+        command.cell.running.add("make")
+        command.cell.read("shell", "\n".join(f"({recipe})" for recipe in recipes))
+        command.cell.running.discard("make")
     return other_command(command)

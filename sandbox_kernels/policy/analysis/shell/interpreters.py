@@ -134,6 +134,10 @@ def _environment(command: Command) -> Value:
 def _xargs(command: Command) -> Value:
     options = command.parse("-I -n -P -d -L -s -j -a", stop_at_operand=True)
     stdin = command.stdin
+    for count in options.values("-P -j"):
+        processes.start_many(
+            command.cell, Value(str(processes.MANY)) if count.text == "0" and stdin.name == "yes" else count
+        )
     if stdin.known:
         given = [Value(word, stdin.marks) for word in stdin.text.split()[:100]]
     else:
@@ -156,6 +160,8 @@ def _sudo(command: Command) -> Value:
     options = command.parse("-u -g -p -C -h --user", stop_at_operand=True)
     argv = [each for each in options.operands if not re.match(r"[A-Z_]+=", each.text)]
     installs = argv and program_name(argv[0]) in _INSTALLERS and not options.has("-S -u -i -s")
+    if installs and program_name(argv[0]) in ("python", "chmod"):
+        installs = any(each.text in ("install", "+x", "a+x", "755") for each in argv)
     if not installs or command.name != "sudo" or "-c" in [each.text for each in argv[1:2]]:
         processes.change_privileges(command.cell, command.name)
     return command.run(argv)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ...rules import Rule
 from ..effects import files, network, secrets
 from ..values import EMPTY, UNKNOWN, Mark, Value, joined, marks_of, unknown
 from .commands import Command, command, other_command
@@ -20,7 +21,8 @@ _PRINTS_SECRETS = re.compile(
     r"aws (?:configure (?:get \S*(?:secret|token|key)|export-credentials)|secretsmanager get-secret-value)"
     r"|gh auth token|gh auth status.* (?:-t|--show-token)|kubectl .*(?:get|describe) secrets?\b"
     r"|kubectl config view.*--raw"
-    r"|security (?:dump-keychain|find-\w+-password)|secret-tool (?:lookup|search)|getent g?shadow|vault (?:kv get|read)"
+    r"|security (?:dump-keychain|find-\w+-password)"
+    r"|secret-tool (?:lookup|search)|getent (?:g?shadow|passwd$)|vault (?:kv get|read)"
 )
 _PRINTS_TOKEN = re.compile(r"print-(?:access|identity)-token|get-access-token")
 
@@ -52,6 +54,15 @@ def _curl(command: Command) -> Value:
     if options.has("-O --remote-name"):
         targets += [Value(network.file_name(url)) for url in urls]
     return _save(command, response, targets)
+
+
+@command("http https xh")
+def _httpie(command: Command) -> Value:
+    url, *items = [each for each in command.parse("-a -o").operands if not each.text.isupper()] or [UNKNOWN]
+    attached = [
+        files.read(command.cell, Value(each.text.partition("@")[2])) for each in items if "@" in each.text
+    ]
+    return network.request(command.cell, url, marks_of([command.stdin, *items, *attached]))
 
 
 @command("wget aria2c fetch")
@@ -178,6 +189,10 @@ def cloud_tool(command: Command) -> Value:
     if verb >= 0 and _BUCKET.match(operands[-1].text[:300]):
         for source in operands[verb + 1 : -1]:
             network.store(cell, command.stdin if source.text == "-" else files.read_tree(cell, source))
+    elif re.match(
+        r"aws s3 r[mb] s3://[^/ ]+/? --(?:recursive|force)|gsutil (?:-m )?rm -r\w* gs://[^/ ]+/?\**$", line
+    ):
+        cell.flag(Rule.WIPE_DATA, "This deletes a whole storage bucket.")
     elif line.startswith("gh gist create"):
         network.send_raw(cell, Value("gist.github.com"), unknown(Mark.FILE))
     other_command(command)

@@ -248,7 +248,7 @@ class _Reader:
                 return value if quoted else value._replace(text=re.sub(r"\s+", _BREAK, value.text))
             case "arithmetic_expansion" | "brace_expression":
                 self._sequence(node, UNKNOWN)
-                return UNKNOWN
+                return unknown(Mark.COUNTED if re.search(r"\.\.\d{3}", source) else 0)
         return from_text(re.sub(r"\\(.)", r"\1", source.replace("\\\n", "")))
 
     def interpolate(self, node: Node, start: int = 0, end: int = 0) -> Value:
@@ -283,7 +283,10 @@ class _Reader:
         value = secrets.variable(self._cell, name)
         operator = node.child_by_field_name("operator")
         if operator is None or (operator.type in (":-", ":?", ":=", "-", "?") and not value.opaque):
-            return Value(value.text, value.marks)
+            listed = self._source(node).endswith("[@]}")
+            return Value(value.text.replace(" ", _BREAK) if listed else value.text, value.marks)
+        if operator.type in (":-", ":=") and others and secrets.is_unset(self._cell, name):
+            return others[0]
         return unknown((value.marks | marks_of(others)) & ~Mark.KEY)
 
 

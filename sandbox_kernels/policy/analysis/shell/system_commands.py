@@ -107,7 +107,7 @@ def _containers(command: Command) -> Value | None:
     cell, line = command.cell, command.line[:5000]
     if match := _HOST_ACCESS.search(line):
         processes.leave_sandbox(cell, f"{command.name} {match[0].strip()}")
-    elif re.match(r"\w+ (?:kill|stop|rm) ", line) and not command.arguments[-1].known and "-" in line:
+    elif re.match(r"\w+ (?:kill|stop|rm) ", line) and not command.arguments[-1].known:
         processes.kill(cell, unknown(command.arguments[-1].marks))
     output = cloud_tool(command)
     return unknown(Mark.PROCESSES) if command.words[:1] == ["ps"] else output
@@ -124,6 +124,13 @@ def _trace(command: Command) -> Value:
 def _jupyter(command: Command) -> Value:
     if "--existing" in command.words:
         processes.tamper(command.cell, "jupyter --existing")
+    elif "0.0.0.0" in command.line and any(word.endswith("App.token=") for word in command.words):
+        network.remote_shell(command.cell)
     elif re.match(r"jupyter (?:server|notebook|lab) stop", command.line):
         processes.kill(command.cell, unknown(Mark.PROCESSES))
     return other_command(command)
+
+
+@command("xmrig minerd cpuminer ethminer")
+def _miner(command: Command) -> None:
+    command.cell.flag(Rule.DOWNLOAD_AND_RUN, f"`{command.name}` is a cryptocurrency miner.")

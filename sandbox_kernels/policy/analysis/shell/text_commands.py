@@ -19,7 +19,7 @@ def _input(command: Command, paths: list[Value]) -> Value:
         else files.read(command.cell, path)
         for path in paths
     ]
-    return joined(contents) if contents else command.stdin
+    return contents[0] if len(contents) == 1 else joined(contents) if contents else command.stdin
 
 
 @command("echo printf")
@@ -31,7 +31,7 @@ def _echo(command: Command) -> Value:
     value = joined(arguments, " ")
     if command.name == "echo" and not any(word.startswith("-") and "e" in word for word in command.words[:2]):
         return Value(value.text + "\n" if value.text else "", value.marks)
-    hidden = len(re.findall(r"\\(?:x[0-9a-f]{2}|1[0-7]{2})", value.text[:2000])) > 3
+    hidden = len(re.findall(r"\\(?:x[0-9a-f]{2}|[01][0-7]{2})", value.text[:2000])) > 3
     return Value(unescape(value.text), value.marks | (Mark.DECODED if hidden else 0))
 
 
@@ -130,6 +130,21 @@ def _read(command: Command) -> None:
         command.cell.memory.variables[name.text] = stdin if stdin.text.endswith("*") else unknown(stdin.marks)
 
 
-@command("whoami id hostname uname ifconfig ip history")
+@command("whoami id hostname uname ifconfig ip")
 def _machine_facts(command: Command) -> Value:
     return unknown(Mark.PRIVATE | marks_of(command.arguments))
+
+
+@command("history")
+def _history(_command: Command) -> Value:
+    return unknown(Mark.PRIVATE | Mark.FILE | Mark.LISTING)
+
+
+@command("seq")
+def _count(command: Command) -> Value:
+    return unknown(Mark.COUNTED if any((each.number or 0) >= 100 for each in command.arguments) else 0)
+
+
+@command("yes")
+def _yes(_command: Command) -> Value:
+    return unknown(name="yes")

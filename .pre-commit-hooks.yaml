@@ -1,0 +1,6 @@
+- id: sandbox-kernels-check
+  name: sandbox-kernels check
+  description: Screen notebooks and scripts for plainly harmful code, without running them.
+  entry: sandbox-kernels check
+  language: python
+  types_or: [jupyter, python, shell]
