@@ -79,6 +79,8 @@ class Plan:
     limits: Limits
     options: tuple[tuple[str, str], ...] = ()
     """The backend's own settings that have a value, such as `runtime`."""
+    hosts: str = ""
+    """Further lines for the guest's /etc/hosts."""
 
     def digest(self) -> str:
         """Equal for plans that give interchangeable sandboxes."""

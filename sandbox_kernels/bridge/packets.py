@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from .session import BridgeError
 
 MAX_PARTS = 16384
+MAX_SIZE = 4 << 30
 SMALL_PART = 64 << 10
 _KEPT_PARTS = 2
 
@@ -39,7 +41,7 @@ class Decoder:
         while start < len(data) or not self._missing:
             size = min(self._missing, len(data) - start)
             if self._keeping:
-                self._piece += memoryview(data)[start : start + size]
+                self._piece.write(memoryview(data)[start : start + size])
             start += size
             self._missing -= size
             if not self._missing and self._advance():
@@ -55,23 +57,25 @@ class Decoder:
         self._expect(4)
 
     def _expect(self, size: int, keep: bool = True) -> None:
-        self._piece = bytearray()
+        self._piece = io.BytesIO()  # Unlike a bytearray, it becomes bytes without a copy.
         self._missing = size
         self._keeping = keep
 
     def _advance(self) -> bool:
         """Deal with the piece that is now complete, and say whether it was the packet's last."""
         if not self._count:
-            self._count = int.from_bytes(self._piece, "big")
+            self._count = int.from_bytes(self._piece.getvalue(), "big")
             if not 0 < self._count <= MAX_PARTS:
                 raise BridgeError(f"a message of {self._count} parts")
             self._expect(4 * self._count)
             return False
         if self._lengths is None:
-            self._lengths = deque(struct.unpack(f">{self._count}I", self._piece))
+            self._lengths = deque(struct.unpack(f">{self._count}I", self._piece.getvalue()))
             self._size = sum(self._lengths)
+            if self._size >= MAX_SIZE:
+                raise BridgeError(f"a message of {self._size} bytes")
         elif self._keeping:
-            self._parts.append(bytes(self._piece))
+            self._parts.append(self._piece.getvalue())
         if not self._lengths:
             return True
         index = self._count - len(self._lengths)

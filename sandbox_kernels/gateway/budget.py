@@ -16,6 +16,11 @@ def message_limit(max_output: int | None) -> int:
     return min(max(max_output or _MOST_MESSAGE_LIMIT, _LEAST_MESSAGE_LIMIT), _MOST_MESSAGE_LIMIT)
 
 
+def reply_limit(max_output: int | None) -> int:
+    """The same for a reply, of which one may be arriving on each channel."""
+    return max(message_limit(max_output) // 8, _LEAST_MESSAGE_LIMIT)
+
+
 class CellBudget:
     """A cell may show `max_output` bytes. Once something has not fitted, nothing more does."""
 

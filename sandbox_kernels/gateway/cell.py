@@ -34,7 +34,7 @@ RUN_ALL_GRACE = 0.05
 
 # A syntax error looks up no name, and opens no debugger.
 _STUBS = {"python": ")", "bash": "false", "r": ")"}
-_LARGEST_ERROR = 1 << 20
+_LARGEST_ERROR = wire.PARSED_WHOLE
 _LEAST_ATTENDANCE = 120.0
 
 
@@ -149,28 +149,34 @@ class Cell:
 
     def on_reply(self, reply: Message) -> None:
         if "reply" in self._awaited:
-            if type(count := reply.content.get("execution_count")) is int:
+            if type(count := reply.brief.get("execution_count")) is int:
                 self.count = count
+            # Only the gateway may speak under the key `sandbox`.
+            if len(reply.parts[2]) > wire.PARSED_WHOLE:
+                reply = reply.replace(metadata={})
+            elif "sandbox" in reply.metadata:
+                reply = reply.replace(
+                    metadata={name: each for name, each in reply.metadata.items() if name != "sandbox"}
+                )
             self.reply = reply
             self._received("reply", IDLE_GRACE)
 
     def on_output(self, message: Message) -> list[Message]:
         """Take a status, an `execute_input` or an output from the kernel, and give what to publish."""
         if message.type == "status":
-            if message.content.get("execution_state") == "idle":
+            if message.brief.get("execution_state") == "idle":
                 self._received("idle", None)
                 return []
             return [message] if self._first("busy") else []
         if message.type == "execute_input":
-            if type(count := message.content.get("execution_count")) is int:
+            if type(count := message.brief.get("execution_count")) is int:
                 self.count = count
             return self._opening(self.count or 0) if not self.silent else []
         self._note_activity()
         if self._refused:
             return []
         if message.type == "error" and self.failure is not None:
-            lines = message.content.get("traceback")
-            if isinstance(lines, list) and message.size <= _LARGEST_ERROR:
+            if message.size <= _LARGEST_ERROR and isinstance(lines := message.content.get("traceback"), list):
                 self._where = tuple(map(str, lines[:-1]))  # Where the interrupt found it.
             return []
         return self._take_notices() + self._within_budget(message)
@@ -195,13 +201,10 @@ class Cell:
     def finish(self, last_count: int) -> Outgoing:
         """All that remains to be sent: whatever the kernel left out, the error, the reply and the idle."""
         self.phase = Phase.REPLIED
-        if self.reply is not None and self.reply.content.get("status") == "aborted":
+        if self.reply is not None and self.reply.brief.get("status") == "aborted":
             self.failure = None
         if self.failure is None and self.reply is not None:
-            published = self._take_notices()
-            # Only the gateway may speak under this key.
-            metadata = {name: value for name, value in self.reply.metadata.items() if name != "sandbox"}
-            reply = self.reply if metadata == self.reply.metadata else self.reply.replace(metadata=metadata)
+            published, reply = self._take_notices(), self.reply
         elif self.failure is None:
             published = [wire.status("busy", self.request)]
             reply = Message.create(
@@ -244,9 +247,9 @@ class Cell:
             return [message]
         if message.type == "error" and message.size <= _LARGEST_ERROR and self._first("late error"):
             return [message]
-        if message.type == "stream" and room and isinstance(text := message.content.get("text"), str):
+        if message.type == "stream" and room and isinstance(text := message.brief.get("text"), str):
             head = text[:room].encode(errors="replace")[:room].decode(errors="ignore")
-            name = "stderr" if message.content.get("name") == "stderr" else "stdout"
+            name = "stderr" if message.brief.get("name") == "stderr" else "stdout"
             return [Message.create("stream", {"name": name, "text": head + "\n"}, self.request), *self._cut()]
         return self._cut()
 

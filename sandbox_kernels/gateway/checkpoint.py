@@ -51,7 +51,7 @@ class Checkpoint:
         return f"{failure.name}: {failure.summary}" if failure else None
 
     def record_outcome(self, cell: Cell, seconds: float, peak_memory: float | None) -> None:
-        content = cell.reply.content if cell.reply else {}
+        content = cell.reply.brief if cell.reply else {}
         try:
             self._audit.write(
                 "outcome",

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import random
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,13 +15,19 @@ import zmq
 
 from ..control.requests import CHANNELS
 from ..errors import SandboxStartError
+from .backlog import Backlog
 from .loop import Loop
 from .wire import Malformed, Message, Signer
 
 MAX_REQUEST = 512 << 20
 """Bytes in one frame from a client. ZMQ disconnects a client that sends more."""
 
-_QUEUE = 1_000_000  # Messages waiting for one client. Past it ZMQ drops silently, so budgets must bite first.
+_QUEUE = 1_000_000  # Messages waiting for one client. Past it ZMQ drops silently, so the backlog bites first.
+_MOST_BACKLOG = 32 << 20
+"""Bytes that may wait for the clients before the kernel is made to wait instead."""
+_STALL_SECONDS = 10.0
+_RECONNECT_SECONDS = 1.0
+_LOOK_AGAIN = 0.005
 _BATCH = 1000
 _LINGER_MS = 500
 
@@ -33,11 +40,17 @@ class Clients:
         self.ports: dict[str, int] = {name: connection.get(f"{name}_port") or 0 for name in CHANNELS}
         self.beating = True
         """Whether the heartbeat is answered."""
+        self.on_congestion: Callable[[bool], None] = lambda congested: None
+        """Told when the clients have fallen too far behind, and when they have caught up."""
         self._connection = connection
         self._signer = Signer(connection)
         self._context = zmq.Context()
         self._sockets = {name: self._make_socket(name) for name in CHANNELS}
         self._deliver: Callable[[str, Message], None] = lambda channel, message: None
+        self._backlogs = {name: Backlog(socket) for name, socket in self._sockets.items()}
+        self._progress: tuple[int, float] | None = None
+        """While congested: the backlog's size, and since when."""
+        self._unbound: list[str] = []
         self._complained: set[str] = set()
         self.files: list[str] = []
         """The sockets' paths, under the ipc transport."""
@@ -48,8 +61,13 @@ class Clients:
             self.close()
             raise
 
+    @property
+    def congested(self) -> bool:
+        return self._progress is not None
+
     def serve(self, loop: Loop, deliver: Callable[[str, Message], None]) -> None:
         """Hand every verified message to `deliver`, with its channel."""
+        self._loop = loop
         self._deliver = deliver
         for name in ("shell", "control", "stdin"):
             loop.watch(self._sockets[name], partial(self.read, name))
@@ -73,14 +91,14 @@ class Clients:
 
     def send(self, channel: str, message: Message) -> None:
         route = [f"kernel.{message.type}".encode()] if channel == "iopub" else message.route
-        self._sockets[channel].send_multipart(self._signer.seal(message, route))
+        if self._backlogs[channel].send(self._signer.seal(message, route)) and self._progress is None:
+            self._check_backlog()
 
     def restore_files(self) -> None:
         """A kernel manager unlinks ipc sockets at every restart."""
         for name, file in zip(CHANNELS, self.files.copy(), strict=False):
             if not os.path.exists(file):
-                with contextlib.suppress(zmq.ZMQError):
-                    self._sockets[name].unbind(f"ipc://{file}")
+                self._unbind(name)
                 self._bind(name)
 
     def close(self) -> None:
@@ -88,6 +106,39 @@ class Clients:
         for file in self.files:
             with contextlib.suppress(OSError):
                 os.unlink(file)
+
+    def _check_backlog(self) -> None:
+        sizes = {name: backlog.size() for name, backlog in self._backlogs.items()}
+        size, now, was_congested = sum(sizes.values()), time.monotonic(), self._progress is not None
+        if size <= _MOST_BACKLOG:
+            self._progress = None
+        elif self._progress is None or size < self._progress[0]:
+            self._progress = size, now
+        elif now - self._progress[1] > _STALL_SECONDS:
+            # ZMQ cannot drop one peer. All go, and those that are listening are back before the kernel goes on.
+            log.warning("A client has stopped reading. What waited for it is dropped.")
+            self._unbound.append(max(sizes, key=sizes.__getitem__))
+            self._unbind(self._unbound[-1])
+            self._progress = size, now
+            self._loop.schedule(self._rebind, _LOOK_AGAIN)
+            return
+        if self._progress is not None:
+            self._loop.schedule(self._check_backlog, _LOOK_AGAIN)
+        if was_congested != (self._progress is not None):
+            self.on_congestion(not was_congested)
+
+    def _rebind(self) -> None:
+        try:
+            self._bind(self._unbound[-1])
+        except SandboxStartError:  # ZMQ frees the port on a thread of its own.
+            self._loop.schedule(self._rebind, 10 * _LOOK_AGAIN)
+        else:
+            self._unbound.pop()
+            self._loop.schedule(self._check_backlog, _RECONNECT_SECONDS)
+
+    def _unbind(self, name: str) -> None:
+        with contextlib.suppress(zmq.ZMQError):
+            self._sockets[name].unbind(self._sockets[name].getsockopt_string(zmq.LAST_ENDPOINT))
 
     def _make_socket(self, name: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER)
@@ -97,6 +148,7 @@ class Clients:
             socket.router_handover = 1
         if name != "hb":
             socket.sndhwm = _QUEUE
+        socket.linger = 0
         socket.maxmsgsize = 1 << 16 if name in ("iopub", "hb") else MAX_REQUEST
         if self._connection.get("curve_secretkey"):
             socket.curve_secretkey = self._connection["curve_secretkey"].encode()

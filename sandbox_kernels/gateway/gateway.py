@@ -60,6 +60,7 @@ class Gateway:
         self._files = [*self.clients.files, *filter(None, [config.connection_file])]
         self.record = {"id": self.id, "address": endpoint.address, "token": endpoint.token}
         self._registration.publish(self.record | {"owner": config.owner, "files": self._files})
+        self.clients.on_congestion = self._congested
         self.clients.serve(loop, self._from_client)
 
     def start(self, request: StartRequest, answer: Answer) -> None:
@@ -135,6 +136,11 @@ class Gateway:
     def _kill(self, args: Json, answer: Answer) -> None:
         self._end_sandbox("The sandbox was killed from outside, by `sandbox-kernels kill`.", answer)
 
+    def _congested(self, congested: bool) -> None:
+        if self.kernel is not None and self.kernel.relay is not None:
+            self.kernel.sandbox.hold(congested)
+            self.kernel.relay.hold("clients", congested)
+
     def _expect_end(self) -> bool:
         if self.kernel is not None:
             self.kernel.expected_end = True
@@ -153,6 +159,7 @@ class Gateway:
             answer, self._starting = self._starting, None
             answer(self.kernel.start_error)
         if self.kernel.relay is not None:
+            self._congested(self.clients.congested)
             while self._held:
                 self._route(*self._held.popleft())
             return

@@ -7,11 +7,12 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
+from ..bridge.link import CHANNELS, SEED, Link
 from ..bridge.packets import SMALL_PART, Packet
 from ..bridge.session import WINDOW, BridgeError
 from ..errors import SandboxError
 from ..guest import bundle
+from .budget import message_limit, reply_limit
 from .loop import Loop
 from .wire import Json, Malformed, dumps
 
@@ -27,7 +28,7 @@ class GuestLink:
         loop: Loop,
         connection: socket.socket,
         config: Mapping[str, object],
-        message_limit: int,
+        max_output: int | None,
         *,
         accept: Callable[[str], socket.socket | None],
         received: Callable[[str, Packet], None],
@@ -41,13 +42,16 @@ class GuestLink:
         self._received = received
         self._closed = closed
         connection.setblocking(False)
-        small = dict.fromkeys((AGENT, LOG, SEED, "stdin"), 2 * SMALL_PART)
+        self._held = False
+        large = {"iopub": message_limit(max_output)} | dict.fromkeys(
+            ("shell", "control"), reply_limit(max_output)
+        )
         self._link = Link(
             connection.recv,
             connection.send,
             host=True,
             token=token,
-            limits=dict.fromkeys(CHANNELS, message_limit) | small,
+            limits=dict.fromkeys(CHANNELS, 2 * SMALL_PART) | large,
             watch=self._watch,
             accept=accept,
             first=bundle.payload({**config, "token": token.hex()}),
@@ -66,6 +70,11 @@ class GuestLink:
     def release(self, seed: Iterable[tuple[Json, bytes]]) -> None:
         """Let an agent that was told to hold its kernel start it, once it has written these files."""
         self._seed = iter(seed)
+        self._flush()
+
+    def hold(self, held: bool) -> None:
+        """While held, nothing is read, so that what the guest sends waits in the guest."""
+        self._held = held
         self._flush()
 
     def splice(self, service: str, end: socket.socket) -> None:
@@ -92,12 +101,14 @@ class GuestLink:
     def _on_ready(self) -> None:
         problem = None
         try:
-            for channel, packet in self._link.receive():
+            for channel, packet in () if self._held else self._link.receive():
                 if self.is_open:
                     self._received(channel, packet)
             self._send_seed()
         except (BridgeError, Malformed) as error:
             problem = f"The sandbox broke the protocol and was killed: it sent {error}."
+        except RecursionError:
+            problem = "The sandbox broke the protocol and was killed: it sent JSON that is nested too deep."
         except SandboxError as error:
             problem = str(error)
         if self.is_open and (problem or self._link.closed):
@@ -117,4 +128,4 @@ class GuestLink:
         if not self.is_open:
             return
         more = self._link.flush() or (self._seed is not None and self._link.backlog(SEED) < WINDOW)
-        self._loop.watch(self._socket.fileno(), self._on_ready, write=more)
+        self._loop.watch(self._socket.fileno(), self._on_ready, read=not self._held, write=more)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from ..backends.base import Enforced, Usage
@@ -16,7 +17,7 @@ Reading = dict[str, float]
 _NEARLY_FULL = 64 << 10
 _VITALS = (
     *(field.name for field in dataclasses.fields(Usage)),
-    *("scratch", "scratch_free", "memory_limit", "cpus_limit", "pids_limit", "disk_limit"),
+    *("scratch", "scratch_free", "memory_limit", "cpus_limit", "pids_limit", "disk_limit", "nproc_limit"),
 )
 _NO_SPACE = ("No space left on device",)
 _NO_PROCESS = ("can't start new thread", "BlockingIOError: [Errno 11]")
@@ -50,6 +51,27 @@ def review_limits(wanted: Limits, in_force: Mapping[str, Enforced], backend: str
                 )
             notices.append(f"{problem} `sandbox-kernels doctor` has the fix.")
     return notices
+
+
+def usage_reply(content: Json, limits: Mapping[str, Enforced], now: Reading) -> Json:
+    """A kernel's `usage_reply`, with the sandbox's limits where it gave the machine's memory and CPUs."""
+    content = dict(content)
+    if "memory" in limits:
+        total = int(limits["memory"].value)
+        own = content.get("kernel_memory")
+        used = min(int(now.get("memory") or (own if type(own) is int and own > 0 else 0)), total)
+        content["host_virtual_memory"] = {
+            "total": total,
+            "used": used,
+            "percent": round(100 * used / total, 1),
+            "available": total - used,
+            "free": total - used,
+            "active": used,
+            "inactive": 0,
+        }
+    if "cpus" in limits:
+        content["cpu_count"] = math.ceil(limits["cpus"].value)
+    return content
 
 
 class Meter:

@@ -6,24 +6,22 @@ client; everything else is of a known type and paid for from a budget.
 
 from __future__ import annotations
 
-import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 
 from ..bridge.packets import Packet
 from ..errors import SandboxError
 from ..settings import Settings
 from ..text import format_size
-from . import admission, failures, wire
+from . import admission, failures, meter, wire
 from .admission import COMMS, OUTPUTS, PUBLISHED
-from .budget import RateBudget, message_limit
+from .budget import RateBudget, message_limit, reply_limit
 from .cell import Cell, Overdue, Phase
 from .checkpoint import Checkpoint
 from .clients import Clients
+from .clock import PausableClock
 from .failures import Failure
 from .loop import Loop
-from .meter import Meter
 from .outbound import Outbound
 from .sandbox import Sandbox
 from .scheduler import Scheduler
@@ -40,19 +38,18 @@ class Relay:
         sandbox: Sandbox,
         checkpoint: Checkpoint,
         notices: list[str],
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.meter = Meter(sandbox.prepared.plan.limits)
+        self.meter = meter.Meter(sandbox.prepared.plan.limits)
         self._loop = loop
         self._clients = clients
         self._sandbox = sandbox
         self._checkpoint = checkpoint
         self._notices = notices
-        self._clock = clock
+        self._clock = PausableClock()
         self._settings: Settings = sandbox.request.settings
         self._scheduler = Scheduler()
         self._outbound = Outbound(self._settings)
-        self._rate = RateBudget(self._settings.max_output, clock)
+        self._rate = RateBudget(self._settings.max_output, self._clock)
         self._unanswered: dict[tuple[str, Key], deque[Message]] = {}
         self._statuses_owed = 0
         self._last_count = 0
@@ -82,6 +79,11 @@ class Relay:
             if cell.phase is Phase.AUDITED:
                 cell.failure = cell.failure or Failure("KeyboardInterrupt", "The cell had not begun to run.")
 
+    def hold(self, reason: str, held: bool) -> None:
+        """Stop or restart the cells' clock."""
+        self._clock.hold(reason, held)
+        self._set_timer()
+
     def tell(self, text: str) -> None:
         cell = next((cell for cell in self._scheduler.running.values() if not cell.silent), None)
         if cell is None:
@@ -94,6 +96,7 @@ class Relay:
         """Raises `Malformed`."""
         message = Message(packet.parts if packet.whole else [*packet.parts, b"{}", b"{}"])
         if not message.is_version_5:
+            self._sandbox.note_stray()
             return
         cell = self._scheduler.running.get(message.parent_key)
         if cell is not None and not cell.in_kernel:
@@ -104,7 +107,7 @@ class Relay:
             self._on_input_request(message, packet, cell)
         elif cell is not None and (channel, message.type) == ("shell", "execute_reply"):
             if not packet.whole:
-                cell.failure = cell.failure or failures.oversized_reply(self._message_limit)
+                cell.failure = cell.failure or self._oversized_reply
             for reply in self._outbound.filter(message):
                 cell.on_reply(reply)
         else:
@@ -129,8 +132,8 @@ class Relay:
         return next((cell.failure for cell in running if cell.failure and cell.failure.state_lost), None)
 
     @property
-    def _message_limit(self) -> int:
-        return message_limit(self._settings.max_output)
+    def _oversized_reply(self) -> Failure:
+        return failures.oversized_reply(reply_limit(self._settings.max_output))
 
     def _advance(self) -> None:
         if self._sandbox.ending:
@@ -176,15 +179,19 @@ class Relay:
     def _on_reply(self, channel: str, reply: Message, packet: Packet) -> None:
         waiting = self._unanswered.get((channel, reply.parent_key))
         if not waiting or reply.type != admission.reply_type(waiting[0].type):
+            self._sandbox.note_stray()
             return
         request = waiting.popleft()
         if not waiting:
             del self._unanswered[channel, request.key]
         if not packet.whole:
-            failure = failures.oversized_reply(self._message_limit)
+            failure = self._oversized_reply
             reply = admission.refusal(request, failure.name, failure.summary) or reply
         elif reply.type == "create_subshell_reply":
-            self._scheduler.add_subshell(str(reply.content.get("subshell_id"))[:256])
+            self._scheduler.add_subshell(str(reply.brief.get("subshell_id"))[:256])
+        elif reply.type == "usage_reply" and reply.size <= wire.PARSED_WHOLE:
+            usage = meter.usage_reply(reply.content, self._sandbox.limits, self._sandbox.reading())
+            reply = reply.replace(content=usage)
         for each in self._outbound.filter(reply):
             each.route = request.route
             self._clients.send(channel, each)
@@ -199,10 +206,12 @@ class Relay:
         if message.type not in PUBLISHED:
             return
         if cell is not None and (message.type in OUTPUTS or message.type in ("status", "execute_input")):
-            whole = packet.whole
-            published = (
-                cell.on_output(message) if whole else cell.on_oversized(packet.size, self._message_limit)
-            )
+            if packet.whole:
+                published = cell.on_output(message)
+            else:
+                published = cell.on_oversized(packet.size, message_limit(self._settings.max_output))
+        elif message.type in ("status", "execute_input") and message.parent_key[2] == "execute_request":
+            return  # The gateway alone says where a cell stands that is not in the kernel.
         elif message.type == "status" and self._statuses_owed and packet.size < 4096:
             self._statuses_owed -= 1
             published = [message]
@@ -219,7 +228,9 @@ class Relay:
 
     def _set_timer(self) -> None:
         times = [cell.due for cell in self._scheduler.running.values() if cell.due is not None]
-        self._loop.schedule(self._tick, min(times) - self._clock() if times else None)
+        self._loop.schedule(
+            self._tick, min(times) - self._clock() if times and not self._clock.stopped else None
+        )
 
     def _tick(self) -> None:
         for cell in list(self._scheduler.running.values()):
@@ -245,7 +256,7 @@ class Relay:
             return  # `end` has the reason.
         if problem is not None and cell.failure is None:
             cell.failure = failures.attendant_failed(problem, ran=True)
-        content = cell.reply.content if cell.reply else {}
+        content = cell.reply.brief if cell.reply else {}
         cell.notices += self.meter.after_cell(self._sandbox.reading(), content)
         stops = cell.stops_the_rest and (cell.failure is not None or content.get("status") == "error")
         if stops:

@@ -18,7 +18,6 @@ from ..text import Tail
 from ..workspace import Prepared
 from . import failures, meter, wire
 from .attendance import Attendance
-from .budget import message_limit
 from .failures import Failure
 from .guest_link import GuestLink
 from .loop import Loop
@@ -27,6 +26,8 @@ from .supervisor import Supervisor
 from .wire import Malformed, Message
 
 _PROBE_INTERVAL = 0.05
+_LEEWAY = 1000
+"""How many reports and replies that nobody asked for it takes to end a sandbox."""
 _NO_TIMEOUT = 1e6  # Backends hand the deadline to calls that take no infinity.
 _EXIT_GRACE = 2.0
 """Seconds between the end of the link and the end of the sandbox, in either order, before it is forced."""
@@ -72,10 +73,12 @@ class Sandbox:
         self._end: Ending | None = None
         self._problem: SandboxError | None = None
         timeout = request.settings.start_timeout
+        self._leeway = _LEEWAY
+        self._deadline = time.monotonic() + (timeout or _NO_TIMEOUT)
         self._supervisor = Supervisor(
             request,
             home,
-            time.monotonic() + (timeout or _NO_TIMEOUT),
+            self._deadline,
             lambda prepared: attendance.attendants.extend(staff.hire(request, prepared, attendance)),
             lambda *connection: loop.post(partial(self._connected, *connection)),
             lambda *outcome: loop.post(partial(self._gone, *outcome)),
@@ -85,7 +88,18 @@ class Sandbox:
 
     def send(self, channel: str, message: Message) -> None:
         if self._link is not None:
+            self._leeway = min(self._leeway + 2, _LEEWAY)
             self._link.send(channel, message.parts)
+
+    def note_stray(self) -> None:
+        """Count a message that answers nothing. Raises `Malformed` when there have been too many."""
+        self._leeway -= 1
+        if self._leeway < 0:
+            raise Malformed("message after message that nobody had asked for")
+
+    def hold(self, held: bool) -> None:
+        if self._link is not None:
+            self._link.hold(held)
 
     def order(self, op: str, **details: object) -> None:
         if self._link is not None:
@@ -132,7 +146,7 @@ class Sandbox:
     def start_error(self) -> SandboxError:
         """After an end that came before `ready`: why the start failed."""
         failure = self.failure(self.reading().get("oom_kills", 0) > 0)
-        if self._problem is not None and self.cause is None:
+        if self._problem is not None and (self.cause is None or time.monotonic() >= self._deadline):
             return self._problem
         summary = failure.summary.removesuffix(failures.LOST).strip()
         return SandboxStartError(
@@ -142,7 +156,9 @@ class Sandbox:
     def _last_words(self) -> str:
         preamble = Tail()
         preamble.add(self._link.preamble if self._link else b"")
-        return "\n".join(filter(None, (str(preamble), str(self._log), self._end.detail if self._end else "")))
+        # ipykernel always warns of this, which is untrue of a sandbox's own loopback, and hides the cause.
+        log = "\n".join(line for line in str(self._log).splitlines() if "TCP without encryption" not in line)
+        return "\n".join(filter(None, (str(preamble), log, self._end.detail if self._end else "")))
 
     def _connected(self, prepared: Prepared, instance: Instance, connection: socket.socket) -> None:
         self.prepared, self.instance = prepared, instance
@@ -168,7 +184,7 @@ class Sandbox:
             self._loop,
             connection,
             config,
-            message_limit(settings.max_output),
+            settings.max_output,
             accept=self.attendance.accept,
             received=self._received,
             closed=self._link_closed,
@@ -190,6 +206,7 @@ class Sandbox:
         elif channel == LOG:
             self._log.add(packet.parts[0])
         elif channel == AGENT:
+            self.note_stray()
             self._on_report(wire.loads(packet.parts[0]))
 
     def _on_report(self, report: wire.Json) -> None:
@@ -211,9 +228,9 @@ class Sandbox:
         self.send("shell", Message.create("kernel_info_request", {}))
 
     def _on_probe_answer(self, channel: str, packet: Packet) -> None:
-        message = Message(packet.parts)
-        if "agent" in self._unproven and channel != "iopub":
+        if packet.size > wire.PARSED_WHOLE or ("agent" in self._unproven and channel != "iopub"):
             return
+        message = Message(packet.parts)
         if message.type == "kernel_info_reply":
             info = message.content.get("language_info")
             if self.request.settings.command is not None or self.request.settings.image is not None:

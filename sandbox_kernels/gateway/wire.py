@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
 import json
@@ -17,6 +18,10 @@ from ..errors import SettingsError
 Json = dict[str, Any]
 Key = tuple[str, str, str]
 
+PARSED_WHOLE = 1 << 20
+"""A kernel's JSON of this size is safe to parse. As objects it can take forty times as much memory."""
+
+_BRIEF = ("status", "execution_count", "execution_state", "ename", "evalue", "name", "text", "subshell_id")
 _DELIMITER = b"<IDS|MSG>"
 _REMEMBERED_SIGNATURES = 1 << 16
 _SESSION = os.urandom(16).hex()
@@ -38,6 +43,27 @@ def loads(data: bytes) -> Json:
     if not isinstance(value, dict):
         raise Malformed("a part that is not a JSON object")
     return value
+
+
+def _skim(data: bytes) -> Json:
+    """The fields in `_BRIEF` of a large object, with long texts cut, and without building any of the rest."""
+    import msgspec
+
+    shape = msgspec.defstruct("Brief", [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in _BRIEF])
+    try:
+        fields = msgspec.json.decode(data, type=shape)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        raise Malformed("a part that is not a JSON object") from None
+    found = {}
+    for name in _BRIEF:
+        raw = bytes(memoryview(getattr(fields, name))[:PARSED_WHOLE])
+        cut = len(raw) == PARSED_WHOLE
+        if not raw.startswith((b"[", b"{")):
+            for end in range(len(raw), len(raw) - 7, -1):  # The cut may have split an escape.
+                with contextlib.suppress(ValueError):
+                    found[name] = json.loads(raw[:end].decode(errors="ignore") + '"' * cut)
+                    break
+    return found
 
 
 def _key(header: Json) -> Key:
@@ -90,6 +116,12 @@ class Message:
     @cached_property
     def content(self) -> Json:
         return loads(self.parts[3])
+
+    @cached_property
+    def brief(self) -> Json:
+        """What the gateway needs of a kernel's content, whatever its size and shape: a few plain fields."""
+        content = self.content if len(self.parts[3]) <= PARSED_WHOLE else _skim(self.parts[3])
+        return {name: content[name] for name in _BRIEF if type(content.get(name)) in (str, int)}
 
     @property
     def is_version_5(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import time
 from collections.abc import Iterator
 
 import zmq
@@ -42,7 +43,8 @@ class KernelSockets:
     def _connect(self, channel: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.SUB if channel == "iopub" else zmq.DEALER)
         socket.linger = 0
-        socket.reconnect_ivl = 20
+        # Where Python is slow to start, as under emulation, eager redialling would starve the kernel.
+        socket.reconnect_ivl = max(20, min(round(time.process_time() * 150), 1000))
         socket.sndhwm = socket.rcvhwm = 0  # Past a high-water mark, the kernel would drop messages silently.
         if channel == "iopub":
             socket.subscribe(b"")

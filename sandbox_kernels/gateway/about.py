@@ -1,0 +1,106 @@
+"""The host's side of the `%sandbox` magic. The guest reads the answer, so it names only the guest's own paths."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+
+from ..attendant import Attendant, Desk
+from ..plan import Plan
+from ..settings import Settings, format_limit
+from ..text import format_size, one_line
+from .wire import Json
+
+_MODES = {
+    "rw": "writable",
+    "ro": "read-only",
+    "copy": "a copy, whose changes are copied back",
+    "discard": "a copy, thrown away at the end",
+    "empty": "empty at the start, thrown away at the end",
+}
+_MOST_PATHS = 12
+
+
+class About(Attendant):
+    name = "about"
+
+    def __init__(self, settings: Settings, plan: Plan, desk: Desk) -> None:
+        self.options = {}
+        self._settings = settings
+        self._plan = plan
+        self._desk = desk
+        self._threads = threading.BoundedSemaphore(2)
+
+    def accept(self, connection: socket.socket) -> None:
+        if self._threads.acquire(blocking=False):
+            threading.Thread(target=self._answer, args=(connection,), name="about", daemon=True).start()
+        else:
+            connection.close()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            try:
+                connection.settimeout(5)
+                rows = _rows(self._settings, self._plan, self._desk.status())
+                connection.sendall("\n".join(f"{name:<14}{text}" for name, text in rows).encode())
+            finally:
+                self._threads.release()
+
+
+def _rows(settings: Settings, plan: Plan, status: Json) -> Iterator[tuple[str, str]]:
+    yield "backend", f"{status['backend']} ({status['isolation']})"
+    yield "image", one_line(plan.image or ("the host's environment" if plan.python else "the default"))
+    usage = status["usage"]
+    used = {
+        "memory": [_amount(usage["memory"], "in use"), _amount(usage["peak_memory"], "at the peak")],
+        "cpus": [] if usage["cpu_seconds"] is None else [f"{usage['cpu_seconds']:.1f} s used"],
+        "pids": [] if usage["pids"] is None else [f"{usage['pids']:.0f} in use"],
+        "disk": [_amount(usage["scratch"], "in use")],
+    }
+    for name, figures in used.items():
+        limit = status["limits"].get(name)
+        if limit is not None:
+            bound = f"{format_limit(name, limit['value'])}, by {limit['by']}"
+        else:
+            bound = "unlimited" if getattr(settings, name) is None else "not enforced"
+        yield name, "; ".join(filter(None, (bound, *figures)))
+    yield (
+        "cell_timeout",
+        format_limit("cell_timeout", settings.cell_timeout) + " s" * bool(settings.cell_timeout),
+    )
+    yield "max_output", format_limit("max_output", settings.max_output)
+    yield "allow_hosts", one_line(", ".join(settings.allow_hosts), 500) or "none: there is no network"
+    yield (
+        "policy",
+        one_line(os.path.basename(settings.policy))
+        + (", and the administrator's" if settings.minimum_policy else ""),
+    )
+    yield from _files(settings, plan)
+
+
+def _amount(size: float | None, label: str) -> str:
+    return "" if size is None else f"{format_size(size)} {label}"
+
+
+def _files(settings: Settings, plan: Plan) -> Iterator[tuple[str, str]]:
+    kinds = {mount.target: mount.kind for mount in plan.mounts}
+    mode = settings.workspace_mode
+    if mode != "copy" and mode != "discard":  # The planner may have given less than was asked for.
+        mode = {"ro": "ro", "scratch": "empty"}.get(kinds.get(plan.cwd, ""), mode)
+    yield "workspace", f"{one_line(plan.cwd)} ({_MODES.get(mode, mode)})"
+    for label, wanted in (
+        ("writable", ("rw",)),
+        ("read-only", ("ro",)),
+        ("hidden", ("hide-dir", "hide-file")),
+    ):
+        paths = [path for path, kind in kinds.items() if kind in wanted and path != plan.cwd]
+        for index, text in enumerate(_some(paths)):
+            yield "" if index else label, text
+
+
+def _some(paths: Sequence[str]) -> list[str]:
+    more = [f"and {len(paths) - _MOST_PATHS} more"] if len(paths) > _MOST_PATHS else []
+    return [*map(one_line, paths[:_MOST_PATHS]), *more]
