@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import re
 import socket
 import sys
 import threading
@@ -20,9 +21,20 @@ from ..images.oci.engine import LABEL
 from ..text import one_line
 from .oci import relay
 from .oci.backend import ContainerBackend
-from .oci.driver import HOSTNAME, Container, Exit, ProgramMissing, Running, Traits, lacks_program, name_for
+from .oci.driver import (
+    HOSTNAME,
+    Container,
+    Exit,
+    ProgramMissing,
+    Running,
+    Traits,
+    is_gvisor,
+    lacks_program,
+    name_for,
+)
 
 _LIMIT_SUPPORT = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
+_OPENS_SOCKETS = re.compile("host-(uds|fifo)(?!=none)")
 _ENGINE_GONE = (
     "The Docker engine stopped while the kernel was running. Start it again (Docker Desktop, or "
     "`sudo systemctl start docker`), then restart the kernel."
@@ -56,7 +68,18 @@ class DockerDriver:
             can_limit=frozenset(name for name, flag in _LIMIT_SUPPORT.items() if info.get(flag)),
             cpus=info.get("NCPU"),
             socket=url.path if is_socket else None,
+            sealed_runtimes=self._sealed_runtimes(),
         )
+
+    def _sealed_runtimes(self) -> frozenset[str | None]:
+        """gVisor, unless its options open the host's sockets or FIFOs to guests."""
+        sealed = {
+            name
+            for name, entry in (self.engine.info.get("Runtimes") or {}).items()
+            if is_gvisor(Path(entry.get("path", "")).name)
+            and not any(_OPENS_SOCKETS.search(option) for option in entry.get("runtimeArgs") or ())
+        }
+        return frozenset({*sealed, None} if self.engine.info.get("DefaultRuntime") in sealed else sealed)
 
     def _has_option(self, name: str) -> bool:
         return any(

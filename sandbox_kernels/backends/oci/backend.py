@@ -18,8 +18,8 @@ from ...images.oci.recipes import DEFAULT_IMAGE, ensure
 from ...plan import HOME, Limits, Mount, Plan
 from ..base import Launch
 from . import files, remains
-from .driver import Container, Driver, ProgramMissing, Running, Traits
-from .instance import ContainerInstance, is_gvisor
+from .driver import Container, Driver, ProgramMissing, Running, Traits, is_gvisor
+from .instance import ContainerInstance
 from .profile import profile
 
 _INTERPRETERS = ("python3", "python")
@@ -85,6 +85,8 @@ def _described(
     (folder := launch.folder / "container").mkdir()
     (folder / "seccomp.json").write_text(json.dumps(profile()))
     runtime = dict(plan.options).get("runtime")
+    if runtime in traits.sealed_runtimes:  # gVisor cannot mount anything on a socket or FIFO, and need not.
+        mounts = files.without_masks_of_sockets(mounts)
     shared = [mount for mount in mounts if mount.kind in files.FROM_HOST] if is_mapped else []
     with _staged(shared, uid, traits, note, launch.folder) as places:
         yield Container(

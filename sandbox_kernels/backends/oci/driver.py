@@ -68,6 +68,8 @@ class Traits:
     cpus: int | None = None
     socket: str | None = None
     """Its Unix socket, which no guest may reach."""
+    sealed_runtimes: frozenset[str | None] = frozenset()
+    """The values of `runtime` under which a guest can open none of the host's sockets and FIFOs."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class Driver(Protocol):
         """Kill and remove the container, if there is one. Raises `SandboxStartError` if it may remain."""
 
     def close(self) -> None: ...
+
+
+def is_gvisor(runtime: str | None) -> bool:
+    return any(word in (runtime or "") for word in ("runsc", "gvisor"))
 
 
 def lacks_program(complaint: str) -> bool:

@@ -39,6 +39,20 @@ def arrange(plan: Plan, traits: Traits, uid: int, gid: int) -> list[Mount]:
     return sorted(topmost.values(), key=lambda mount: mount.target.count("/"))
 
 
+def without_masks_of_sockets(mounts: list[Mount]) -> list[Mount]:
+    """FIFOs count as sockets here."""
+    shown = {mount.target: mount for mount in mounts if mount.kind != "hide-file"}
+
+    def covers_socket(mask: Mount) -> bool:
+        holder = _holder(mask.target, shown)
+        if holder is None or holder.kind not in FROM_HOST:
+            return False
+        path = Path(holder.source, posixpath.relpath(mask.target, holder.target))
+        return path.is_socket() or path.is_fifo()
+
+    return [mount for mount in mounts if mount.kind != "hide-file" or not covers_socket(mount)]
+
+
 def binds(mounts: list[Mount], folder: Path, staged: dict[str, str]) -> tuple[Bind, ...]:
     """Masks and generated files are stand-ins, made in `folder`. `staged` replaces the host's paths."""
     found: dict[str, Bind] = {}

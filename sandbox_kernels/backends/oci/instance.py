@@ -13,13 +13,9 @@ from typing import Any
 from ...guest import vitals
 from ...plan import Limits
 from ..base import Ending, Enforced, Usage
-from .driver import Driver, Running
+from .driver import Driver, Running, is_gvisor
 
 _SIGKILL = 9
-
-
-def is_gvisor(runtime: str | None) -> bool:
-    return any(word in (runtime or "") for word in ("runsc", "gvisor"))
 
 
 class ContainerInstance:

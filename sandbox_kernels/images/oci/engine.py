@@ -63,13 +63,13 @@ class Patience:
             self.progress(line)
 
     def check(self, doing: str) -> None:
-        if self.cancelled.is_set():
-            raise SandboxStartError(f"Cancelled while {doing}.")
         if time.monotonic() >= self.deadline:
             raise SandboxStartError(
                 f"`{self.timeout_name}` ran out while {doing}. Raise it. `sandbox-kernels install` and "
                 "`sandbox-kernels image build` get an image ahead, and by default have no time limit."
             )
+        if self.cancelled.is_set():
+            raise SandboxStartError(f"Cancelled while {doing}.")
 
     def wait(self, done: threading.Event, doing: str) -> None:
         """Block until `done` is set. Raises `SandboxStartError` when patience ends first."""

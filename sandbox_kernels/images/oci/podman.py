@@ -42,7 +42,7 @@ def locate() -> dict[str, str]:
         places = [f"{folder}/podman" for folder in _FOLDERS]
     for place in places:
         if os.path.isfile(place) and os.access(place, os.X_OK):
-            store = {name: os.environ[name] for name in _CHOOSE_THE_STORE if name in os.environ}
+            store = {name: os.environ[name] for name in _CHOOSE_THE_STORE if os.environ.get(name)}
             return {"PODMAN_BINARY": place, **store}
     raise EngineUnavailable(
         f"Podman is not installed{f' at {one_line(chosen)}' if chosen else ''}. Install it (`sudo apt install "
@@ -193,8 +193,8 @@ def _stop(job: subprocess.Popen[bytes]) -> None:
 
     with contextlib.suppress(psutil.Error):
         for step in psutil.Process(job.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if step.environ().get(LABEL.upper().replace("-", "_") + "_BUILD"):
+            with contextlib.suppress(psutil.Error, OSError):  # Spare Podman's helpers, which clean up.
+                if os.readlink(f"/proc/{step.pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):
                     step.kill()
     job.terminate()
     try:

@@ -12,10 +12,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from sandbox_kernels.images.oci.docker import DockerEngine
 from sandbox_kernels.images.oci.podman import PodmanEngine
+from tests.support.processes import alive
 
 CLONE_NEWNET = 0x40000000
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -153,10 +155,14 @@ class PrivateDocker(PrivateEngine):
             except TimeoutError:
                 pytest.fail(f"dockerd did not start:\n{(self.folder / 'log').read_text()[-3000:]}")
 
-    def stop(self):
-        if self.daemon:
-            self.daemon.terminate()
+    def stop(self, how="terminate"):
+        if self.daemon and self.daemon.poll() is None:
+            helpers = psutil.Process(self.daemon.pid).children()
+            getattr(self.daemon, how)()
             self.daemon.wait()
+            for helper in alive(helpers):  # A killed daemon leaves its containerd.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    helper.kill()
 
     def client(self):
         return contextlib.closing(DockerEngine(self.environ))
@@ -182,16 +188,20 @@ class PrivatePodman(PrivateEngine):
         (folder / "storage.conf").write_text(
             f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/data"\nrunroot = "/run/storage"\n'
         )
-        (folder / "registries.conf").write_text("")
+        (folder / "registries.conf").write_text('[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n')
         Path(self.program).write_text(
             "#!/bin/sh\n"
             f'case $1 in create|build) verb=$1; shift; set -- $verb --cgroup-parent={self.cgroup} "$@";; esac\n'
             f"export CONTAINERS_CONF={folder}/containers.conf CONTAINERS_STORAGE_CONF={folder}/storage.conf\n"
-            f"export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf\n"
+            f"unset CONTAINER_HOST; export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf\n"
             f"""exec {shlex.join(self.inside)} sh -c 'cd "$0" && exec podman "$@"' "$PWD" "$@"\n"""
         )
         os.chmod(self.program, 0o755)
-        self.environ = {"PODMAN_BINARY": self.program, "XDG_RUNTIME_DIR": str(self._shared)}
+        self.environ = {
+            "PODMAN_BINARY": self.program,
+            "CONTAINER_HOST": "",
+            "XDG_RUNTIME_DIR": str(self._shared),
+        }
 
     def stop(self):
         self.cli("rm", "--all", "--force", "--time=0")

@@ -38,16 +38,16 @@ _BASE_ENV = {
 def _cached(name, inputs, make):
     trusted = Path(ssl.get_default_verify_paths().cafile or os.devnull).read_bytes()
     key = hashlib.sha256(repr((_BOOTSTRAP, _BASE_ENV, trusted, inputs)).encode()).hexdigest()[:16]
-    archive = CACHE / f"{name}-{key}.tar"
+    file = CACHE / f"{name}-{key}.tar"
     with FileLock(CACHE / f"{name}.lock"):
-        if not archive.exists():
+        if not file.exists():
             partial = CACHE / f"{name}.partial"
             partial.unlink(missing_ok=True)
             make(partial)
             for stale in CACHE.glob(f"{name}-*.tar"):
                 stale.unlink()
-            partial.rename(archive)
-    return archive
+            partial.rename(file)
+    return file
 
 
 def _has(engine, image):
@@ -59,24 +59,45 @@ def base(engine):
     """Put the base image in the engine, and give its name."""
     if not _has(engine, BASE):
         need("mmdebstrap")
-        archive = _cached("base", (), lambda out: subprocess.run([*_BOOTSTRAP, out], check=True, cwd="/"))
+        file = _cached("base", (), lambda out: subprocess.run([*_BOOTSTRAP, out], check=True, cwd="/"))
         changes = [f"--change=ENV {name}={value}" for name, value in _BASE_ENV.items()]
-        engine.cli("import", *changes, str(archive), BASE)
+        engine.cli("import", *changes, str(file), BASE)
     return BASE
+
+
+def archive(engine, name):
+    """A file that holds an image from `dockers/`. If there is none yet, `engine` builds it."""
+    image, context = recipes.PREFIX + name, recipes.folder(name)
+
+    def build(file):
+        with engine.client() as client, feed.build_arguments(engine) as arguments:
+            options = {"base": base(engine), "arguments": arguments, "network": "host"}
+            recipes.build(client, context, image, Patience(print), **options)
+        engine.cli("save", "--output", str(file), f"{image}:latest")
+
+    return _cached(name, sorted((file.name, file.read_bytes()) for file in context.iterdir()), build)
 
 
 def shipped(engine, name):
     """Put an image from `dockers/` in the engine, and give its name."""
-    image, context = recipes.PREFIX + name, recipes.folder(name)
+    file = archive(engine, name)
+    if not _has(engine, image := recipes.PREFIX + name):
+        engine.cli("load", "--input", str(file))
+    return image
 
-    def build(archive):
-        with engine.client() as client, feed.build_arguments(engine) as arguments:
-            options = {"base": base(engine), "arguments": arguments, "network": "host"}
-            recipes.build(client, context, image, Patience(print), **options)
-        engine.cli("save", "--output", str(archive), f"{image}:latest")
 
-    if not _has(engine, image):
-        archive = _cached(name, sorted((file.name, file.read_bytes()) for file in context.iterdir()), build)
-        if not _has(engine, image):
-            engine.cli("load", "--input", str(archive))
+def derived(engine, folder, on, *instructions):
+    """Build an image from a few Dockerfile lines, and give its name."""
+    (folder / "Dockerfile").write_text("\n".join(("ARG BASE", "FROM $BASE", *instructions)))
+    image = f"localhost/test/{os.urandom(4).hex()}"
+    with engine.client() as client:
+        recipes.build(client, folder, image, Patience(print), base=on, network="host")
+    return image
+
+
+def empty(engine):
+    """An image with no file in it."""
+    if not _has(engine, image := "localhost/test/empty"):
+        (file := engine.folder / "empty.tar").write_bytes(bytes(10240))
+        engine.cli("import", str(file), image)
     return image
