@@ -1,9 +1,30 @@
-"""The last stop of a kernel's message on its way to the clients."""
+"""The last stop of a kernel's message on its way to the clients, where active output is made harmless."""
 
 from __future__ import annotations
 
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from ..settings import Settings
+from . import wire
 from .wire import Message
+
+if TYPE_CHECKING:
+    from ..output.messages import OutputFilter
+
+_DISPLAYS = frozenset({"display_data", "update_display_data", "execute_result"})
+_COMMS = frozenset({"comm_open", "comm_msg"})
+_RICH_REPLIES = frozenset({"execute_reply", "inspect_reply", "debug_reply", "kernel_info_reply"})
+_FILTERED = _DISPLAYS | _COMMS | _RICH_REPLIES
+
+# Two kinds of message that every cell has are told at a glance, so that the filter is not even imported for them.
+# No key is spelt with an escape other than \u, and in ASCII there is nothing for decoders to differ on.
+_GLANCE = 1 << 16
+_RICH_KEY = re.compile(rb'"(?:data|source|url)"|\\u00[2-7]')
+_ONLY_TEXT = re.compile(
+    rb'\{"data": ?\{"text/plain": ?"[^"\\]*(?:\\.[^"\\]*){0,999}"\}, ?"metadata": ?\{\}, ?"execution_count": ?\d+\}'
+)
 
 
 class Outbound:
@@ -11,5 +32,57 @@ class Outbound:
         self._settings = settings
 
     def filter(self, message: Message) -> list[Message]:
-        """What the clients get in place of `message`. Raises `Malformed`."""
-        return [message]
+        """What the clients get in place of `message`."""
+        if self._settings.active_output == "allow":
+            return [message]
+        message = _with_one_reading(message)
+        if message.type not in _FILTERED or _is_plain(message):
+            return [message]
+        from ..output.messages import LeftOut
+
+        try:
+            parts = self._filter.filter(message.type, message.parts[3], message.parts[4:])
+        except LeftOut as reason:
+            return [_in_place_of(message, str(reason))]
+        if parts is None:
+            return []
+        if len(parts) == len(message.parts) - 3 and parts[0] is message.parts[3]:
+            return [message]
+        return [Message([*message.parts[:3], *parts], message.route)]
+
+    @cached_property
+    def _filter(self) -> OutputFilter:
+        from ..output.messages import OutputFilter
+
+        return OutputFilter(self._settings.active_output, self._settings.output_hosts)
+
+
+def _with_one_reading(message: Message) -> Message:
+    """A header in which another parser could find another type or version is written anew."""
+    header = message.parts[0]
+    if (
+        header.isascii()
+        and b"\\" not in header
+        and header.count(b'"msg_type"') == header.count(b'"version"') == 1
+    ):
+        return message
+    return Message([wire.dumps(message.header), *message.parts[1:]], message.route)
+
+
+def _is_plain(message: Message) -> bool:
+    content = message.parts[3]
+    if len(content) > _GLANCE or not content.isascii():
+        return False
+    if message.type in _RICH_REPLIES:
+        return not _RICH_KEY.search(content)
+    return message.type == "execute_result" and _ONLY_TEXT.fullmatch(content) is not None
+
+
+def _in_place_of(message: Message, words: str) -> Message:
+    """A client waits for a reply, so that becomes an error. Anything else becomes a notice."""
+    if message.type in _RICH_REPLIES:
+        error = {"status": "error", "ename": "SandboxError", "evalue": words, "traceback": [words]}
+        return Message([*message.parts[:2], b"{}", wire.dumps(error | {"execution_count": 0})], message.route)
+    notice = wire.notice(words, message)
+    notice.parts[1] = message.parts[1]
+    return notice

@@ -71,6 +71,12 @@ class Settings:
     policy: str = _setting(
         "standard", values.name_or_path(*POLICY_PRESETS), "off, audit, standard, strict, or a TOML file."
     )
+    active_output: str = _setting(
+        "isolate", values.choice("isolate", "strip", "allow"), "What becomes of script in a cell's output."
+    )
+    output_hosts: tuple[str, ...] = _setting(
+        (), values.web_hosts, "A host that output may load scripts and pictures from.", many=True
+    )
     audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
     runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, such as runsc.")
     accel: str = _option("kvm", values.choice("kvm", "tcg"), "kvm, or tcg to emulate a microVM, for tests.")

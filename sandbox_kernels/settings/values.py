@@ -24,6 +24,7 @@ _NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _DURATION = re.compile(_NUMBER + r"\s*(s|m|min|h)?", re.IGNORECASE)
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_WEB_HOST = re.compile(r"(?:https?://)?(?:\*\.)?[a-z0-9][a-z0-9.-]{0,252}(?::[0-9]{1,5})?")
 _MOUNT = re.compile(r"(?P<source>.+?)(?::(?P<target>/.*?))?(?::(?P<mode>ro|rw))?", re.DOTALL)
 
 
@@ -177,6 +178,16 @@ def command(value: object, base: str) -> tuple[str, ...]:
     if not any("{connection_file}" in item for item in argv):
         raise ValueError("must hold `{connection_file}`, as a kernelspec's argv does.")
     return argv
+
+
+def web_hosts(value: object, base: str) -> tuple[str, ...]:
+    words = [each for item in _items(value) for each in re.split(r"[,\s]+", _text(item, "hosts")) if each]
+    hosts = tuple(word.lower().removesuffix("/") for word in words)
+    if not all(map(_WEB_HOST.fullmatch, hosts)):
+        raise ValueError(
+            "must list hosts such as cdn.example.org, *.example.org or https://example.org:8443."
+        )
+    return hosts
 
 
 def _variable(name: object) -> str:

@@ -1,0 +1,49 @@
+"""What becomes of a piece of HTML: it is passed, sanitised or framed.
+
+Only passing has to be right. Either of the other two is safe for any input, and the choice is about looks.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from . import notices
+from .document import Reader, Unfit
+from .frames import Frames
+from .sanitiser import sanitise
+from .vocabulary import is_plain_html
+
+_ACTIVE = re.compile(
+    rb"<(?:(?:script|iframe|object|embed|link|form|select|textarea)\b|[a-z][^<>]{0,2000}?[\s/]on[a-z]{3,30}\s?=)",
+    re.IGNORECASE,
+)
+_SCIKIT_LEARN = b'class="sk-top-container'
+
+
+class Markup:
+    def __init__(self, isolate: bool, hosts: Sequence[str]) -> None:
+        self.isolate = isolate
+        self.hosts = hosts
+        self.frames = Frames(hosts)
+
+    def html(self, text: bytes, reader: Reader) -> bytes:
+        """Gives `text` itself if it can be shown as it is. Raises `Unfit`."""
+        if is_plain_html(text) or (self.isolate and self.frames.is_frame(text)):
+            return text
+        if _SCIKIT_LEARN in text:
+            # Its script only copies names and picks a theme, and no frame would fit a diagram that unfolds.
+            return self.inert(text.replace(_SCIKIT_LEARN, b'class="light sk-top-container', 1), reader)
+        if not _ACTIVE.search(text):
+            return self.inert(text, reader)
+        if self.isolate:
+            return self.frames.around(text)
+        return self.inert(text, reader) + notices.as_html(notices.would_run("Part of this output")).encode()
+
+    def inert(self, text: bytes, reader: Reader, *, markdown: bool = False) -> bytes:
+        cleaned = sanitise(text, self.hosts, reader.seconds_left, markdown=markdown)
+        if cleaned is not None:
+            return text if cleaned == text else cleaned
+        if self.isolate and not markdown:
+            return self.frames.around(text)
+        raise Unfit("it is too complex to sanitise")

@@ -1,0 +1,141 @@
+"""HTML and Markdown made inert, by nh3.
+
+An HTML parser can be made to build a tree that is quadratic in its input. So all but small texts are cleaned by this
+module run as a program, which has a limit on memory and time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import html
+import re
+import sys
+from collections.abc import Sequence
+
+from . import notices
+from .vocabulary import CSS_FETCH, DRAWING_ATTRIBUTES, HTML_ATTRIBUTES, HTML_TAGS, MATH_TAGS, SVG_TAGS
+
+_MEMORY = 64 << 20
+_LARGEST_RESULT = 12 << 20
+_SMALL_TAGS = 200
+_SMALL_PRODUCT = 2 << 20
+
+_FETCH = re.compile(CSS_FETCH)
+_CSS_ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{1,6})(?:\r\n|\s)?|(.))", re.DOTALL)
+_STYLE = re.compile(r"(<style[^>]*>)(.*?)(?=</style>)", re.DOTALL)
+_REMOTE = re.compile(r"(https?)://([a-z0-9.-]{1,253}(?::\d{1,5})?)(?:[/?#]|\Z)", re.IGNORECASE)
+_LINK = re.compile(r"https?://|mailto:|#|data:(?!image/svg|text/html)[\w.+-]+/[\w.+-]+[;,]", re.IGNORECASE)
+_EMBEDDED = re.compile(r"data:(?:image|audio|video)/", re.IGNORECASE)
+# A request for a relative address goes to the Jupyter server with the user's cookies. It must stay below the page.
+_RELATIVE = re.compile(r"(?!.*(?:\.\.|%2e))[\w.][\w ./%+,()@-]*", re.IGNORECASE)
+_MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".mp3", ".wav", ".ogg", ".mp4", ".webm")
+_FORMULA = re.compile(
+    r"(`+)[^`]*\1|(\$\$[^$]+\$\$|\$[^$\n]+\$|\\begin\{([\w*]+)\}.{0,8000}?\\end\{\3\})", re.DOTALL
+)
+
+
+def sanitise(text: bytes, hosts: Sequence[str], seconds: float, *, markdown: bool = False) -> bytes | None:
+    """Inert HTML, with a notice for each host that it may not load from. None if that takes too much."""
+    tags = text.count(b"<") + (len(text) // 4 if markdown else 1)
+    if tags <= _SMALL_TAGS and tags * len(text) <= _SMALL_PRODUCT:
+        return _clean(text, hosts, markdown)
+    import subprocess
+
+    command = [sys.executable, "-P", "-m", __name__, "markdown" if markdown else "html", *hosts]
+    try:
+        return subprocess.run(command, input=text, capture_output=True, timeout=seconds, check=True).stdout
+    except (subprocess.SubprocessError, OSError):
+        return None
+
+
+def _clean(text: bytes, hosts: Sequence[str], markdown: bool) -> bytes:
+    import nh3
+
+    missing: dict[str, None] = {}
+
+    def attribute(tag: str, name: str, value: str) -> str | None:
+        if name.startswith(("data-commandlinker", "data-lm-", "data-jp-")):
+            return None
+        if name in ("href", "src", "poster"):
+            return _address(tag, value.strip().replace("<", "%3C"), hosts, missing)
+        if name.startswith(("data-", "aria-")) or name in ("title", "alt", "value"):
+            return value.replace("<", "\N{FULLWIDTH LESS-THAN SIGN}")
+        return None if "<" in value else _css(value)
+
+    addresses = {"a": "href", "use": "href", "image": "href", "video": "src poster"}
+    addresses |= dict.fromkeys(("img", "audio", "source"), "src")
+    cleaned = nh3.clean(
+        _from_markdown(text.decode()) if markdown else text.decode(),
+        tags={"style", *HTML_TAGS, *SVG_TAGS, *MATH_TAGS},
+        clean_content_tags={"script", "title", "desc", "iframe", "noscript", "template", "annotation"},
+        attributes={"*": {*HTML_ATTRIBUTES, *DRAWING_ATTRIBUTES}}
+        | {tag: set(names.split()) for tag, names in addresses.items()},
+        generic_attribute_prefixes={"aria-", "data-"},
+        attribute_filter=attribute,
+        url_schemes={"http", "https", "mailto", "data"},
+    )
+    # With no `<` in a style sheet or an attribute, parsing the result again cannot bring a new tag to light.
+    cleaned = _STYLE.sub(lambda match: match[1] + _css(match[2]).replace("<", "\\3c "), cleaned)
+    return (cleaned + "".join(notices.as_html(notices.needs_host(host)) for host in missing)).encode()
+
+
+def _address(tag: str, address: str, hosts: Sequence[str], missing: dict[str, None]) -> str | None:
+    if tag == "a":
+        return address if _LINK.match(address) or _RELATIVE.fullmatch(address) else None
+    if tag == "use":
+        return address if address.startswith("#") else None
+    if _EMBEDDED.match(address) or (_RELATIVE.fullmatch(address) and address.lower().endswith(_MEDIA)):
+        return address
+    if remote := _REMOTE.match(address):
+        names = (remote[2].lower(), f"{remote[1]}://{remote[2]}".lower())
+        if any(fnmatch.fnmatchcase(names["://" in host], host) for host in hosts):
+            return address
+        if len(missing) < 5:
+            missing[names[0]] = None
+    return None
+
+
+def _css(css: str) -> str:
+    """The CSS without what would fetch, or nothing if that is hidden behind escapes."""
+    css = _FETCH.sub(lambda match: "@blocked" if match[0][0] == "@" else "blocked(", css)
+    readings = (_CSS_ESCAPE.sub(_unescape, each) for each in (css, html.unescape(css)))
+    return "" if any(map(_FETCH.search, readings)) else css
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return match[2] or chr(min(int(match[1], 16), 0xFFFD))
+
+
+def _from_markdown(text: str) -> str:
+    """Formulas are kept as they are, for the front end to typeset."""
+    from markdown_it import MarkdownIt
+
+    formulas: list[str] = []
+
+    def cut(match: re.Match[str]) -> str:
+        if not match[2]:
+            return match[0]
+        formulas.append(html.escape(match[2]))
+        return f"\ue000{len(formulas) - 1}\ue001"
+
+    source = _FORMULA.sub(cut, text.replace("\ue000", ""))
+    rendered: str = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(source)
+    waiting = {str(index): formula for index, formula in enumerate(formulas)}
+    return re.sub("\ue000([0-9]+)\ue001", lambda match: waiting.pop(match[1], ""), rendered)
+
+
+def _main() -> None:
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Not every system has this limit.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    result = _clean(sys.stdin.buffer.read(), sys.argv[2:], sys.argv[1] == "markdown")
+    if len(result) > _LARGEST_RESULT:
+        sys.exit(1)
+    sys.stdout.buffer.write(result)
+
+
+if __name__ == "__main__":
+    _main()
