@@ -1,0 +1,36 @@
+# Each target sets up what it needs, in .venv. Pass options to pytest as in: make test ARGS="-k docker"
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+
+.PHONY: demo test quick lint setup
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(PYTEST) $(ARGS)
+
+quick: $(VENV)/.test
+	$(PYTEST) -m "not slow" $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(VENV)/.test $(VENV)/.lint
+
+$(VENV)/.made:
+	@.ci/install-basics $(PYTHON)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	@touch $@
+
+# One stamp for each dependency group in pyproject.toml.
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.made
+	$(BIN)/python -m pip install --quiet --editable . --group $*
+	$(BIN)/python -m compileall -q sandbox_kernels
+	@touch $@
