@@ -142,8 +142,8 @@ def guard_policies(rules: Rules, shares: list[Share], settings: Settings) -> Non
         rules.set(route.real, Access.HIDDEN, firm=True)
 
 
-def guard_contents(rules: Rules, shares: list[Share]) -> list[str]:
-    """Mask sockets and FIFOs, protect repositories, and hide what could not be searched. Returns notices."""
+def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, list[str]]:
+    """Mask sockets and FIFOs, protect repositories, and hide what could not be searched. Also gives notices."""
     mounted = [each for each in shares if each.kind not in ("copy", "system")]
     roots = {each.source for each in mounted if each.kind != "installed"}
     roots |= {each for each in rules.lifted if rules.reach(mounted, each) and not os.path.islink(each)}
@@ -159,11 +159,11 @@ def guard_contents(rules: Rules, shares: list[Share]) -> list[str]:
         if path not in rules.built_in and path not in rules.firm:
             rules.loose.add(path)
         rules.set(path, Access.HIDDEN)
-    for path in found.repositories:
-        if rules.reach(mounted, os.path.dirname(path)) == Access.WRITE:
+    for path in found.listed:
+        if os.path.basename(path) == ".git" and rules.reach(mounted, os.path.dirname(path)) == Access.WRITE:
             _guard_repository(rules, mounted, path)
     closed = [each for each in found.unreadable if each not in rules.exposed and _can_be_entered(each)]
-    return _hide_unsearched(rules, unfinished, closed, roots | software)
+    return found, _hide_unsearched(rules, unfinished, closed, roots | software)
 
 
 def _hide_unsearched(rules: Rules, unfinished: list[str], closed: list[str], roots: set[str]) -> list[str]:

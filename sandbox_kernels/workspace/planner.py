@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import posixpath
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import SettingsError
 from ..plan import Limits, Mount, Plan
 from ..settings import Settings
+from ..settings.hosts import hosts_file_lines
 from ..text import one_line
-from . import guards, shares, system, variables
+from . import guards, listed, shares, system, variables
 from .command import DEFAULT_COMMAND, resolve_command
 from .environment import Environment, Finder
 from .links import Links, names_in
+from .lookout import Survey
 from .paths import PathMap, below, guest_form, nearest, within
 from .places import Places
 from .rules import Access, Rules, Share
@@ -32,6 +36,9 @@ class Prepared:
     paths: PathMap
     granted: tuple[str, ...]
     """The names of the variables that the user gave to the kernel."""
+    workspace: str = ""
+    """Its real path on the host."""
+    survey: Survey = field(default_factory=Survey, repr=False, compare=False)
     _copy: Copy | None = field(default=None, repr=False, compare=False)
 
     def seed(self) -> Iterator[Record]:
@@ -78,10 +85,11 @@ def prepare(
         home_links=planner.home_links(paths),
         limits=_limits(settings),
         options=_options(settings),
+        hosts=hosts_file_lines(settings.allow_hosts),
     )
-    return Prepared(
-        plan, tuple(dict.fromkeys(planner.notices)), paths, tuple(sorted(granted)), planner.copy(mounts)
-    )
+    copy = planner.copy(mounts)
+    notices = tuple(dict.fromkeys(planner.notices))
+    return Prepared(plan, notices, paths, tuple(sorted(granted)), planner.workspace, planner.survey, copy)
 
 
 class _Planner:
@@ -99,6 +107,7 @@ class _Planner:
         self.shares: list[Share] = []
         self.system_links: dict[str, str] = {}
         self.notices: list[str] = []
+        self.survey = Survey()
         self.cwd = ""
         self.is_empty = settings.workspace_mode == "empty"
 
@@ -163,11 +172,30 @@ class _Planner:
         guards.guard_policies(rules, self.shares, settings)
         if settings.audit_log:
             self.notices += guards.guard_audit_log(rules, self.shares, settings.audit_log)
-        self.notices += guards.guard_contents(rules, self.shares)
+        self._guard_contents()
         self.notices += guards.hold_links(rules, self.shares, settings.hide)
         guards.occupy_reserved(rules, self.shares)
         if settings.workspace_mode in ("discard", "empty"):
             self.notices += guards.hide_in_advance(rules, self.shares, settings.hide)
+
+    def _guard_contents(self) -> None:
+        rules, started = self.rules, time.time_ns()
+        found, notices = guards.guard_contents(rules, self.shares)
+        hidden = listed.guard_listed(rules, self.shares, found.listed, self.settings.env_file)
+        private = (self.links.route(path).real for path in self.places.jupyter_private)
+        hidden += [*found.special, *filter(names_in, private)]
+        self.notices += notices + listed.hidden_notice(rules, self.shares, hidden, self.workspace)
+        writable = [each for each in self.shares if each.access == Access.WRITE and each.kind != "copy"]
+        roots = {each.source for each in writable}
+        self.survey = Survey(
+            roots=frozenset(each for each in roots if not nearest(os.path.dirname(each), roots)),
+            folders=tuple(found.folders),
+            listed=frozenset(found.listed),
+            links=frozenset(found.links),
+            exposed=frozenset(rules.lifted),
+            access=functools.partial(rules.reach, writable),
+            time_ns=started,
+        )
 
     def _named_paths(self) -> list[str]:
         """Paths by which the user or the kernel knows what is shown. They may lead through links."""
@@ -181,7 +209,7 @@ class _Planner:
         if self.is_empty:
             view.add(Mount("scratch", self.cwd))
         if self.host_environment:
-            for mount in system.generated(self.account):
+            for mount in system.generated(self.account, hosts_file_lines(self.settings.allow_hosts)):
                 view.add(mount)
             for place, text in self.system_links.items():
                 if not any(within(place, share.source) for share in self.shares if share.kind == "system"):

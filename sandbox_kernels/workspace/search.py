@@ -1,4 +1,4 @@
-"""Searching mounted folders for what a mount alone would not stop: sockets, FIFOs and Git repositories."""
+"""Searching mounted folders for what a mount alone would not stop: sockets, FIFOs and listed names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+
+from .names import is_listed
 
 MOST_ENTRIES = 500_000
 MOST_SECONDS = 20.0
@@ -22,7 +24,9 @@ class Search:
     skip: Container[str]
     """Folders that are hidden, or searched on their own."""
     special: list[str] = field(default_factory=list)
-    repositories: list[str] = field(default_factory=list)
+    listed: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     """Folders that cannot be listed, although a guest might get into them."""
     _spent: int = 0
@@ -30,11 +34,13 @@ class Search:
 
     def software(self, root: str) -> None:
         """Search where an installation's programs keep state. No installer puts a socket inside a package."""
-        level = [root]
+        level, kept = [root], (self.listed, self.links, self.folders)
+        self.listed, self.links, self.folders = [], [], []
         for _ in range(SOFTWARE_DEPTH):
             folders, level = level, []
             for folder in folders:
                 self._list_all(folder, [] if folder.endswith(PACKAGE_FOLDERS) else level)
+        self.listed, self.links, self.folders = kept
 
     def bounded(self, roots: list[str]) -> list[str]:
         """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short."""
@@ -67,17 +73,20 @@ class Search:
 
     def _list(self, folder: str, folders: list[str]) -> Iterator[int]:
         count = _FOLDER_COST
+        self.folders.append(folder)
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name == ".git":
-                        self.repositories.append(entry.path)
+                    if is_listed(entry.name):
+                        self.listed.append(entry.path)
                     if entry.is_file(follow_symlinks=False):
                         pass
                     elif entry.is_dir(follow_symlinks=False):
                         if entry.path not in self.skip:
                             folders.append(entry.path)
-                    elif not entry.is_symlink():
+                    elif entry.is_symlink():
+                        self.links.append(entry.path)
+                    else:
                         self.special.append(entry.path)
                     if (count := count + 1) >= _TURN:
                         yield count

@@ -61,7 +61,7 @@ def host_paths(links: Links, places: Places) -> tuple[list[str], dict[str, str]]
     return sorted(outermost), dict(link for route in routes for link in route.links)
 
 
-def generated(user: Account) -> list[Mount]:
+def generated(user: Account, hosts: str) -> list[Mount]:
     """Stand-ins for the files that would name the host's users and neighbours."""
     texts = {
         "/etc/passwd": (
@@ -70,7 +70,7 @@ def generated(user: Account) -> list[Mount]:
             "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n"
         ),
         "/etc/group": f"root:x:0:\n{user.name}:x:{user.gid}:\nnogroup:x:65534:\n",
-        "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+        "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n" + hosts,
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
     }
     return [Mount("text", target, text) for target, text in texts.items()]

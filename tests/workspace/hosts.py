@@ -113,9 +113,12 @@ class Host:
     def run(self, code, folder=None, *, meanwhile=(), **options):
         """`meanwhile` are files that the host saves, by rename, once the sandbox runs."""
         request = [textwrap.dedent(code), folder or self.folder, meanwhile, options]
+        request = json.dumps(request, default=str)
+        if self.python == sys.executable and not any(name.startswith("PYTHON") for name in os.environ):
+            return SimpleNamespace(**_run(*json.loads(request)))  # A new interpreter would find the same.
         done = subprocess.run(
             [self.python, "-P", __file__],
-            input=json.dumps(request, default=str),
+            input=request,
             capture_output=True,
             text=True,
             cwd="/",
@@ -132,13 +135,12 @@ class Host:
         return " ".join(outcome.notices)
 
 
-def _main():
+def _run(code, folder, meanwhile, options):
     from sandbox_kernels.linux.confined import Confined
     from sandbox_kernels.linux.confinement import Confinement
     from sandbox_kernels.linux.limiter import Limiter
     from sandbox_kernels.plan import Limits
 
-    code, folder, meanwhile, options = json.load(sys.stdin)
     prepared = plan_for(folder, **options)
     plan = prepared.plan
     program = plan.python if plan.command[0] == "python" else plan.command[0]
@@ -151,16 +153,17 @@ def _main():
         open(from_guest) as output,
     ):
         confined = Confined(confinement, limiter, stdin=guest_in, stdout=guest_out)
+        os.close(guest_in)
         os.close(guest_out)
         output.readline()
         for path in meanwhile:
             write(Path(path + ".new")).rename(path)
         os.write(to_guest, b"\n")
+        os.close(to_guest)
         text = output.read()
-        if confined.wait() != 0:
-            sys.exit(confined.last_words())
-    print(json.dumps({"output": text.strip(), "notices": prepared.notices}))
+        assert confined.wait() == 0, confined.last_words()
+    return {"output": text.strip(), "notices": prepared.notices}
 
 
 if __name__ == "__main__":
-    _main()
+    print(json.dumps(_run(*json.load(sys.stdin))))

@@ -1,0 +1,19 @@
+"""Bounds the size of a file. The kernel inherits the limit, and has no privilege to raise it."""
+
+from __future__ import annotations
+
+import resource
+from typing import Any
+
+from . import Service
+
+
+class FileLimit(Service):
+    def __init__(self, options: dict[str, Any], config: dict[str, Any]) -> None:
+        super().__init__(options, config)
+        limit, (_, hard) = options["max_file_size"], resource.getrlimit(resource.RLIMIT_FSIZE)
+        if hard == resource.RLIM_INFINITY or limit < hard:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+
+SERVICE = FileLimit

@@ -1,0 +1,66 @@
+"""Linux's inotify, as far as the guard needs it."""
+
+from __future__ import annotations
+
+import os
+import struct
+import sys
+from collections.abc import Iterator
+
+WRITTEN = 0x2
+MADE = 0x80 | 0x100
+REMOVED = 0x40 | 0x200
+OVERFLOW = 0x4000
+
+_IGNORED = 0x8000
+_ONLY_A_REAL_FOLDER = 0x01000000 | 0x02000000
+_EVENT = struct.Struct("iIII")
+_LARGEST_READ = 1 << 20
+
+MOST_WATCHES = 4096
+"""Watches come from an allowance that the user's editors need too."""
+
+
+class Inotify:
+    def __init__(self) -> None:
+        """Raises `OSError` where there is none to be had."""
+        if sys.platform != "linux":
+            raise OSError("no inotify")
+        import ctypes
+
+        self._libc = ctypes.CDLL(None)
+        self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.descriptor < 0:
+            raise OSError("no inotify instance left")
+        self._folders: dict[int, str] = {}
+
+    def watch(self, folder: str) -> bool:
+        """False if the folder cannot be watched. Watching one that has moved updates its name."""
+        mask = WRITTEN | MADE | REMOVED | _ONLY_A_REAL_FOLDER
+        number = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), mask)
+        if number >= 0 and number not in self._folders and len(self._folders) >= MOST_WATCHES:
+            self._libc.inotify_rm_watch(self.descriptor, number)
+            return False
+        if number >= 0:
+            self._folders[number] = folder
+        return bool(number >= 0)
+
+    def read(self) -> Iterator[tuple[int, str]]:
+        """The mask and path of the events that wait. Never blocks."""
+        try:
+            data = os.read(self.descriptor, _LARGEST_READ)
+        except BlockingIOError:
+            return
+        offset = 0
+        while offset < len(data):
+            number, mask, _, size = _EVENT.unpack_from(data, offset)
+            offset += _EVENT.size + size
+            if mask & OVERFLOW:
+                yield OVERFLOW, ""
+            elif mask & _IGNORED:
+                self._folders.pop(number, None)
+            elif size and (folder := self._folders.get(number)):
+                yield mask, os.path.join(folder, os.fsdecode(data[offset - size : offset].rstrip(b"\0")))
+
+    def close(self) -> None:
+        os.close(self.descriptor)
