@@ -9,12 +9,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .client.api.blocking import Sandbox
+    from .client.api.sandbox import AsyncSandbox
     from .errors import SandboxError, SandboxStartError, SettingsError
     from .policy import RestrictedModule, SecurityIssueSeverity, SecurityPattern, SecurityPolicy
     from .provisioner import SandboxProvisioner
 
 __all__ = [
+    "AsyncSandbox",
     "RestrictedModule",
+    "Sandbox",
     "SandboxError",
     "SandboxProvisioner",
     "SandboxStartError",
@@ -25,7 +29,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AsyncSandbox": "client.api.sandbox",
     "RestrictedModule": "policy",
+    "Sandbox": "client.api.blocking",
     "SandboxError": "errors",
     "SandboxProvisioner": "provisioner",
     "SandboxStartError": "errors",

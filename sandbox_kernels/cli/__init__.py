@@ -21,6 +21,7 @@ _COMMANDS = {
     "ps": "live",
     "kill": "live",
     "image": "image",
+    "mcp": "mcp",
 }
 
 

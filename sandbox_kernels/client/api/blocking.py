@@ -1,0 +1,167 @@
+"""`Sandbox`: an `AsyncSandbox` on an event loop of its own, so any thread can call it, even one that has a loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from ...errors import SandboxError
+from .outputs import Output
+from .result import CellResult
+from .sandbox import AsyncSandbox, Usage
+from .transfer import FileEntry, GuestPath
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
+
+_T = TypeVar("_T")
+
+
+class _LoopThread:
+    """It starts with the first call, and ends with the last one after `stop`."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._lock = threading.RLock()  # The garbage collector may call `stop` anywhere.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._calls = 0
+        self._stopped = False
+
+    def submit(self, work: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
+        if self._owner != os.getpid():
+            work.close()
+            raise SandboxError("A sandbox belongs to the process that made it. Make a new one after a fork.")
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.SelectorEventLoop()  # The kind that ZMQ needs, on Windows too.
+                threading.Thread(target=_serve, args=(self._loop,), name="sandbox", daemon=True).start()
+            self._calls += 1
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future.add_done_callback(self._done)
+        return future
+
+    def stop(self, box: AsyncSandbox) -> concurrent.futures.Future[None] | None:
+        if self._owner != os.getpid():
+            return None
+        self._stopped = True
+        return self.submit(box.close())
+
+    def abandon(self, box: AsyncSandbox) -> None:
+        """For a sandbox that was never closed. Only at Python's exit is it right to wait."""
+        if self._loop is not None and (closing := self.stop(box)) and not threading.main_thread().is_alive():
+            concurrent.futures.wait([closing], timeout=10)
+
+    def _done(self, future: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if self._stopped and not self._calls and self._loop is not None:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._loop = None
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with contextlib.closing(loop):
+        loop.run_forever()
+        if left := asyncio.all_tasks(loop):
+            loop.run_until_complete(asyncio.wait(left))
+
+
+class Sandbox:
+    """A Jupyter kernel in a sandbox. Its methods are those of `AsyncSandbox`, which documents them.
+
+    `kernel` is a kernelspec's name or folder, and the other keywords are settings. Without `workspace`, it works in
+    an empty private folder, which is removed at the end. It starts in `with`, or else on first use.
+
+    A bad setting raises `SettingsError`, and a start that fails `SandboxStartError`.
+    """
+
+    def __init__(self, *, kernel: str | os.PathLike[str] | None = None, **settings: object) -> None:
+        self._box = AsyncSandbox(kernel=kernel, **settings)
+        self._thread = _LoopThread()
+        weakref.finalize(self, self._thread.abandon, self._box)
+
+    def __enter__(self) -> Self:
+        try:
+            self._call(self._box.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if closing := self._thread.stop(self._box):
+            closing.result()
+
+    def run(
+        self,
+        code: str,
+        *,
+        timeout: float | str | None = None,
+        on_output: Callable[[Output], object] | None = None,
+    ) -> CellResult:
+        """`on_output` is called on this thread. Ctrl-C interrupts the cell, and is then raised here."""
+        if on_output is None:
+            return self._call(self._box.run(code, timeout=timeout))
+        arrived: queue.SimpleQueue[Output | None] = queue.SimpleQueue()
+        future = self._thread.submit(self._box.run(code, timeout=timeout, on_output=arrived.put))
+        try:
+            future.add_done_callback(lambda future: arrived.put(None))
+            while (output := arrived.get()) is not None:
+                on_output(output)
+            return future.result()
+        finally:
+            future.cancel()
+
+    def install(self, packages: str | Iterable[str], *, timeout: float | str | None = None) -> CellResult:
+        return self._call(self._box.install(packages, timeout=timeout))
+
+    def interrupt(self) -> None:
+        self._call(self._box.interrupt())
+
+    def restart(self) -> None:
+        self._call(self._box.restart())
+
+    @overload
+    def read_file(self, path: GuestPath, *, offset: int = 0, size: int | None = None) -> bytes: ...
+    @overload
+    def read_file(
+        self, path: GuestPath, *, offset: int = 0, size: int | None = None, to: IO[bytes]
+    ) -> None: ...
+    def read_file(
+        self, path: GuestPath, *, offset: int = 0, size: int | None = None, to: IO[bytes] | None = None
+    ) -> bytes | None:
+        if to is None:
+            return self._call(self._box.read_file(path, offset=offset, size=size))
+        return self._call(self._box.read_file(path, offset=offset, size=size, to=to))
+
+    def write_file(self, path: GuestPath, data: bytes | str | IO[bytes] | IO[str]) -> None:
+        self._call(self._box.write_file(path, data))
+
+    def list_files(self, path: GuestPath = ".", *, recursive: bool = False) -> list[FileEntry]:
+        return self._call(self._box.list_files(path, recursive=recursive))
+
+    def usage(self) -> Usage:
+        return self._call(self._box.usage())
+
+    def describe(self) -> str:
+        return self._call(self._box.describe())
+
+    def to_notebook(self, path: str | os.PathLike[str] | None = None) -> NotebookNode:
+        return self._call(self._box.to_notebook(path))
+
+    def _call(self, work: Coroutine[Any, Any, _T]) -> _T:
+        future = self._thread.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()

@@ -1,0 +1,156 @@
+"""Following one cell from its request to its result."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from ...control import GatewayGone
+from ...gateway import failures
+from ...gateway.wire import Malformed, Message
+from ...policy import Finding, SecurityIssueSeverity
+from . import outputs, wording
+from .channels import Channels
+from .outputs import Json, Output
+from .result import CellError, CellResult
+
+OnOutput = Callable[[Output], object]
+
+_NOT_RUN = failures.not_running(failures.Failure("", "")).summary
+_BEGIN_SECONDS = 1.0
+_SETTLE_SECONDS = 0.1
+
+
+class Execution:
+    def __init__(
+        self, channels: Channels, code: str, timeout: float | None, on_output: OnOutput | None
+    ) -> None:
+        self.code = code
+        self.size = 0
+        """Of its outputs, in bytes."""
+        self.over = asyncio.Event()
+        """Nobody reads the channels for this cell any more."""
+        content = {"code": code, "silent": False, "store_history": True, "user_expressions": {}}
+        content |= {"allow_stdin": False, "stop_on_error": False}
+        wishes = {} if timeout is None else {"sandbox": {"timeout": timeout}}
+        self._request = Message.create("execute_request", content, metadata=wishes)
+        self._channels = channels
+        self._on_output = on_output
+        self._collector = outputs.Collector()
+        self._awaited = {"reply", "idle"}
+        self._reply: Json = {}
+        self._verdict: Json = {}
+        self._begun = asyncio.Event()
+        self._started = self._begun_at = time.monotonic()
+
+    @property
+    def finished(self) -> bool:
+        return not self._awaited
+
+    @property
+    def ended_kernel(self) -> bool:
+        return bool(self._verdict.get("state_lost") or self._payloads("ask_exit"))
+
+    @property
+    def found_kernel_dead(self) -> bool:
+        """The kernel had ended before the cell arrived, so none of it ran."""
+        return bool(self._verdict) and str(self._reply.get("evalue")).startswith(_NOT_RUN)
+
+    @property
+    def reason(self) -> str:
+        """For a cell that `found_kernel_dead`, how the kernel had ended."""
+        return str(self._reply.get("evalue")).removeprefix(_NOT_RUN)
+
+    async def send(self) -> None:
+        await self._channels.send(self._request)
+
+    def tell(self, text: str) -> None:
+        self._show(self._collector.add("stream", {"name": "stderr", "text": f"[sandbox] {text}\n"}))
+
+    async def follow(self) -> None:
+        """Read until the cell has finished. After a cancellation, it can go on."""
+        held = None
+        while self._awaited:
+            try:
+                output = self._take(await self._channels.receive())
+            except Malformed:
+                continue
+            except GatewayGone:
+                output = self._gateway_gone()
+            if output is not None and output.output_type == "error" and output.evalue.startswith(_NOT_RUN):
+                held = output  # Whether it counts is in the reply.
+            elif output is not None:
+                self._show(output)
+        if not self.found_kernel_dead:
+            self._show(held)
+        for page in self._payloads("page"):  # As from `len?`.
+            self._show(self._collector.add("display_data", page))
+
+    async def interruptible(self) -> None:
+        """Wait for the code itself to run. ipykernel ignores an earlier interrupt, or drops the request."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._begun.wait(), _BEGIN_SECONDS)
+        await asyncio.sleep(self._begun_at + _SETTLE_SECONDS - time.monotonic())
+
+    def result(self, state_lost: bool) -> CellResult:
+        return CellResult(
+            self.code,
+            self._collector.finish(),
+            self._error(),
+            state_lost,
+            outputs.count_in(self._reply),
+            time.monotonic() - self._started,
+        )
+
+    def _show(self, output: Output | None) -> None:
+        if output is not None and self._on_output is not None:
+            self._on_output(output)
+
+    def _take(self, message: Message) -> Output | None:
+        if message.parent_key != self._request.key:
+            return None
+        if message.type == "execute_reply":
+            self._awaited.discard("reply")
+            self.size += message.size
+            self._reply = message.content
+            self._verdict = message.metadata.get("sandbox") or {}  # Only the gateway can set this.
+        elif message.type == "status":
+            if message.content.get("execution_state") == "idle":
+                self._awaited.discard("idle")
+        elif message.type == "execute_input":
+            self._begun_at = time.monotonic()
+            self._begun.set()
+        elif not message.type.startswith("comm_"):
+            self.size += message.size
+            return self._collector.add(message.type, message.content)
+        return None
+
+    def _gateway_gone(self) -> Output | None:
+        self._awaited.clear()
+        self._reply = {"status": "error", **failures.died("The sandbox's gateway has ended.").content()}
+        self._verdict = {"error": "SandboxDied", "state_lost": True}
+        return self._collector.add("error", self._reply)
+
+    def _payloads(self, source: str) -> list[Json]:
+        given = self._reply.get("payload")
+        payloads = given if isinstance(given, list) else []
+        return [each for each in payloads if isinstance(each, dict) and each.get("source") == source]
+
+    def _error(self) -> CellError | None:
+        if self._reply.get("status") == "ok":
+            return None
+        error = outputs.error_output(self._reply)
+        findings = self._reply["findings"] if self._verdict.get("error") == "PolicyViolation" else []
+        return CellError(
+            wording.plain(error.ename) or ("Error" if self._reply.get("status") == "error" else "Aborted"),
+            wording.plain(error.evalue),
+            wording.plain("\n".join(error.traceback)),
+            [_finding(each) for each in findings],
+        )
+
+
+def _finding(data: Json) -> Finding:
+    severity = SecurityIssueSeverity[data["severity"].upper()]
+    return Finding(data["rule"], severity, data["line"], data["message"], data["remedy"], data["blocked"])

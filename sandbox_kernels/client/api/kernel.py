@@ -1,0 +1,205 @@
+"""The kernel under a `Sandbox`: started on first use, replaced after it has died, and given one cell at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from ...errors import SandboxError, SandboxStartError
+from ...provisioner import SandboxProvisioner
+from ..manager import SandboxKernelManager
+from .channels import Channels
+from .execution import Execution, OnOutput
+from .history import History
+from .options import Options
+from .outputs import Json
+from .private import PrivateFolder
+from .result import CellResult
+
+_INTERRUPTS = 2
+_INTERRUPT_SECONDS = 2.0
+"""How long a cancelled cell has to react to each interrupt. After the last, its sandbox is killed."""
+_UNKNOWN_END = "The last one ended between cells."
+
+
+class Kernel:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.history = History(options.settings.max_output)
+        self.language_info: Json = {}
+        self._private: PrivateFolder | None = None
+        self._manager = SandboxKernelManager(options.spec, options.overrides)
+        self._channels: Channels | None = None
+        self._alive = False
+        self._unreported: str | None = None
+        """Why variables were lost, until a result has said so."""
+        self._running: Execution | None = None
+        self._turn = asyncio.Lock()
+        """Held for a cell, until it has finished in the kernel."""
+        self._life = asyncio.Lock()
+        """Held while the kernel starts or stops. It is never held by someone who waits for `_turn`."""
+        self._stopping: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def language(self) -> str:
+        return str(self.language_info.get("name") or self.options.spec.language)
+
+    async def ready(self) -> Channels:
+        """Raises `SandboxError` if it is closed, or if no kernel can start."""
+        async with self._life:
+            if not self._alive and self._closing is None:
+                await self._start()
+            if self._closing is not None or self._channels is None:
+                raise SandboxError("The sandbox is closed. Make a new one.")
+            return self._channels
+
+    async def run(self, code: str, timeout: float | None, on_output: OnOutput | None) -> CellResult:
+        """`on_output` must neither block nor raise."""
+        await self._turn.acquire()
+        try:
+            execution = await self._attempt(code, timeout, on_output)
+            if execution.found_kernel_dead:
+                self._finish(execution, keep=False)
+                self._unreported = f"The last one ended between cells: {execution.reason}"
+                execution = await self._attempt(code, timeout, on_output)
+        except BaseException:
+            if self._running is None:
+                self._turn.release()
+            else:  # In a task of its own, because the caller's may be cancelled at every further `await`.
+                self._stopping = asyncio.create_task(self._stop(self._running))
+            raise
+        self._turn.release()
+        result = self._finish(execution)
+        self._unreported = None
+        return result
+
+    async def interrupt(self) -> None:
+        if (execution := self._running) is not None:
+            await execution.interruptible()
+            if not execution.over.is_set() and self._manager.has_kernel:
+                await self._manager.interrupt_kernel()
+
+    async def restart(self) -> None:
+        async with self._life:
+            if self._closing is None:
+                await self._end(gently=True)
+                self._unreported = None
+                if self.history:
+                    self.history.note("The kernel was restarted.")
+        await self.ready()
+
+    async def status(self) -> dict[str, Any]:
+        """The gateway's report on a live kernel."""
+        for _ in range(2):
+            channels = await self.ready()
+            status = await self._manager.status()
+            if status.get("state", "dead") not in ("dead", "stopping"):
+                return status
+            self._lose(channels)
+        raise SandboxError("The kernel ends as soon as it has started.")
+
+    async def connect(self, service: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        channels = await self.ready()
+        try:
+            return await self._provisioner.connect(service)
+        except SandboxError:
+            self._lose(channels)
+        await self.ready()
+        return await self._provisioner.connect(service)
+
+    async def close(self) -> None:
+        """It goes on if the caller is cancelled."""
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close())
+        if not self._closing.done():
+            await asyncio.shield(self._closing)
+
+    @property
+    def _provisioner(self) -> SandboxProvisioner:
+        assert isinstance(self._manager.provisioner, SandboxProvisioner)
+        return self._manager.provisioner
+
+    async def _start(self) -> None:
+        await self._end(gently=False)
+        try:
+            if self._private is None:
+                self._private = PrivateFolder()
+                self.options.move_into(self._private)
+            await self._manager.start_kernel(cwd=self.options.folder)
+            self._channels = Channels(self._manager)
+            info = (await self._channels.greet()).get("language_info")
+        except (OSError, RuntimeError) as error:
+            raise SandboxStartError(
+                f"The sandbox did not start: {error or 'its kernel did not answer.'}"
+            ) from error
+        self.language_info = info if isinstance(info, dict) else {}
+        self._alive = True
+
+    async def _end(self, *, gently: bool) -> None:
+        """End the kernel but not its gateway. `gently` lets an idle one flush its files first."""
+        was_idle, self._alive = self._alive and self._running is None, False
+        if gently and was_idle and await self._manager.is_alive():
+            await self._manager.shutdown_kernel(restart=True)
+        elif self._manager.provisioner is not None:
+            await self._provisioner.cleanup(restart=True)
+        if self._running is not None:
+            await self._running.over.wait()
+        if self._channels is not None:
+            self._channels.close()
+            self._channels = None
+
+    def _lose(self, channels: Channels) -> None:
+        """The kernel behind `channels` has turned out to be dead."""
+        if channels is self._channels and self._alive:
+            self._alive = False
+            self._unreported = self._unreported or _UNKNOWN_END
+
+    async def _attempt(self, code: str, timeout: float | None, on_output: OnOutput | None) -> Execution:
+        execution = self._running = Execution(await self.ready(), code, timeout, on_output)
+        await execution.send()
+        if self._unreported:
+            execution.tell(f"This is a new kernel. {self._unreported}")
+        await execution.follow()
+        return execution
+
+    def _finish(self, execution: Execution, *, keep: bool = True) -> CellResult:
+        lost = execution.ended_kernel or not execution.finished
+        result = execution.result(lost or self._unreported is not None)
+        if keep:
+            self.history.add(result, execution.size)
+        if lost:
+            self._alive = False
+        self._running = None
+        execution.over.set()
+        return result
+
+    async def _stop(self, execution: Execution) -> None:
+        """End a cell that nobody waits for any more."""
+        following = asyncio.create_task(execution.follow())
+        try:
+            for _ in range(_INTERRUPTS):
+                if not following.done():
+                    await self.interrupt()
+                    await asyncio.wait([following], timeout=_INTERRUPT_SECONDS)
+            if not following.done():
+                await self._provisioner.kill()
+                await following
+        finally:
+            following.cancel()
+            self._finish(execution)
+            if not self._alive and self._unreported is None:
+                self._unreported = "The last one ended with a cell that was cancelled."
+            self._turn.release()
+
+    async def _close(self) -> None:
+        async with self._life:
+            try:
+                await self._end(gently=not self.options.has_own_workspace)
+            finally:
+                await self._manager.close(now=True)
+            if self._private is not None:
+                with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+                    await asyncio.to_thread(self._private.remove)
+                self._private.remove()

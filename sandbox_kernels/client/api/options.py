@@ -1,0 +1,87 @@
+"""The keywords of a `Sandbox`, checked, and what the other sources of settings add to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jupyter_client.kernelspec import KernelSpec
+
+from ... import settings
+from ...control.requests import spec_settings
+from ...errors import SettingsError
+from ...policy import SecurityPolicy
+from ...policy.rules import Rule
+from ...settings import Settings, values
+from ...text import one_line
+from .. import kernelspecs
+from .private import PrivateFolder
+
+_NO_TIMEOUT = 1e6
+
+
+class Options:
+    def __init__(self, kernel: str | os.PathLike[str] | None, given: Mapping[str, object]) -> None:
+        """Raises `SettingsError`."""
+        self.folder = os.getcwd()
+        found = kernelspecs.locate(os.fspath(kernel or kernelspecs.DEFAULT))
+        self.spec = kernelspecs.load(found)
+        self.spec_was_sandboxed = kernelspecs.is_sandboxed(KernelSpec.from_resource_dir(found))
+        self.overrides = dict(given)
+        policy = given.get("policy")
+        self._policy = _as_toml(policy) if isinstance(policy, SecurityPolicy) else None
+        if self._policy is not None:
+            del self.overrides["policy"]
+        self.settings = self._resolve()
+        self.has_own_workspace = self.settings.workspace is None
+
+    def move_into(self, private: PrivateFolder) -> None:
+        """Put there what was given as no path: the workspace, and a policy that is an object."""
+        if self.has_own_workspace:
+            self.overrides["workspace"] = str(private.workspace)
+        if self._policy is not None:
+            file = private.path / "policy.toml"
+            file.write_text(self._policy, "utf-8")
+            self.overrides["policy"] = str(file)
+        self.settings = self._resolve()
+
+    def _resolve(self) -> Settings:
+        return settings.resolve(self.folder, overrides=self.overrides, spec=spec_settings(self.spec.metadata))
+
+
+def cell_timeout(given: object) -> float | None:
+    """What to ask the gateway for. None leaves it to the `cell_timeout` setting."""
+    if given is None:
+        return None
+    try:
+        return min(values.seconds("unlimited" if given == math.inf else given, "") or math.inf, _NO_TIMEOUT)
+    except ValueError as error:
+        raise SettingsError(f"`timeout` is {one_line(repr(given))}, but {error}") from None
+
+
+def _as_toml(policy: SecurityPolicy) -> str:
+    """The gateway reads policies from files only."""
+    table = {
+        "extends": policy.extends,
+        "severity_threshold": policy.severity_threshold,
+        "rules": {str(rule): policy.rules.get(rule, False) for rule in Rule},
+        "patterns": policy.patterns,
+        "restricted_modules": policy.restricted_modules,
+        "restricted_calls": policy.restricted_calls,
+    }
+    return "".join(f"{name} = {_inline(value)}\n" for name, value in table.items())
+
+
+def _inline(value: Any) -> str:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name} = {_inline(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    value = value.name.lower() if hasattr(value, "name") else value  # A severity.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,121 @@
+"""Turning a kernel's messages into valid nbformat outputs. No I/O, and no nbformat, which is slow to import."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+_JSON_TYPE = re.compile(r"application/(.*\+)?json")
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+class Output(dict[str, Any]):
+    """An output as a notebook holds it. As in nbformat, its keys are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Collector:
+    """The outputs of one cell, as a front end would show them at its end."""
+
+    def __init__(self) -> None:
+        self._outputs: list[Output] = []
+        self._streamed: list[str] = []
+        self._displays: dict[str, list[Output]] = {}
+        self._updates: dict[str, Json] = {}
+        self._clear_next = False
+
+    def add(self, kind: str, content: Json) -> Output | None:
+        """Take a message, and give the output that it brings, if any."""
+        if kind == "clear_output":
+            self._clear_next = True
+            if not content.get("wait"):
+                self._clear()
+            return None
+        output = _convert(kind, content)
+        if output is None:
+            return None
+        display_id = _table(content.get("transient")).get("display_id")
+        if kind == "update_display_data":
+            if isinstance(display_id, str) and display_id in self._displays:
+                self._updates[display_id] = {"data": output.data, "metadata": output.metadata}
+            return output
+        if self._clear_next:
+            self._clear()
+        if not (kind == "stream" and self._streamed and self._outputs[-1].name == output.name):
+            self._join_stream()
+            self._outputs.append(Output(output))
+        if kind == "stream":
+            self._streamed.append(output.text)
+        elif "data" in output and isinstance(display_id, str):
+            self._displays.setdefault(display_id, []).append(self._outputs[-1])
+        return output
+
+    def finish(self) -> list[Output]:
+        self._join_stream()
+        # Only the last one is updated: a copy in each would let a kernel multiply its `max_output`.
+        for display_id, update in self._updates.items():
+            self._displays[display_id][-1].update(update)
+        return self._outputs
+
+    def _join_stream(self) -> None:
+        if self._streamed:
+            self._outputs[-1]["text"] = "".join(self._streamed)
+            self._streamed = []
+
+    def _clear(self) -> None:
+        self._outputs, self._streamed, self._displays, self._updates = [], [], {}, {}
+        self._clear_next = False
+
+
+def as_text(value: object) -> str:
+    """Text that can be encoded, whatever the kernel sent in its place."""
+    if isinstance(value, list):
+        value = "".join(line for line in value if isinstance(line, str))
+    if not isinstance(value, str):
+        return ""
+    return value if value.isascii() else _SURROGATES.sub("\ufffd", value)
+
+
+def error_output(content: Json) -> Output:
+    lines = content.get("traceback")
+    return Output(
+        output_type="error",
+        ename=as_text(content.get("ename")),
+        evalue=as_text(content.get("evalue")),
+        traceback=[as_text(line) for line in lines] if isinstance(lines, list) else [],
+    )
+
+
+def count_in(content: Json) -> int | None:
+    count = content.get("execution_count")
+    return count if type(count) is int and count >= 0 else None
+
+
+def _convert(kind: str, content: Json) -> Output | None:
+    if kind == "stream":
+        name = "stderr" if content.get("name") == "stderr" else "stdout"
+        return Output(output_type=kind, name=name, text=as_text(content.get("text")))
+    if kind == "error":
+        return error_output(content)
+    if kind not in ("display_data", "update_display_data", "execute_result"):
+        return None
+    data = {
+        as_text(mime): value if _JSON_TYPE.fullmatch(mime) else as_text(value)
+        for mime, value in _table(content.get("data")).items()
+        if len(mime) < 256
+    }
+    output = Output(output_type="display_data", data=data, metadata=_table(content.get("metadata")))
+    if kind == "execute_result":
+        output.update(output_type=kind, execution_count=count_in(content))
+    return output
+
+
+def _table(value: object) -> Json:
+    return value if isinstance(value, dict) else {}

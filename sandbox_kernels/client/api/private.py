@@ -1,0 +1,73 @@
+"""A sandbox's private folder on the host, which holds its workspace if it was given none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from pathlib import Path
+
+import filelock
+
+_PREFIX = "sandbox-kernels-private-"
+
+
+class PrivateFolder:
+    """It is locked while it is in use, so that the next one can remove it if its owner was killed."""
+
+    def __init__(self) -> None:
+        _reap()
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        lock = _lock(self.path)
+        lock.acquire()
+        self._release = weakref.finalize(self, _release, self.path, lock, os.getpid())
+        self.workspace = self.path / "workspace"
+        self.workspace.mkdir()
+
+    def remove(self) -> None:
+        """Only for when no guest is left. It also copes with any permissions and any depth."""
+        with contextlib.suppress(OSError):
+            _dismantle(self.workspace)
+        self._release()
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / "lock", thread_local=False)
+
+
+def _release(folder: Path, lock: filelock.BaseFileLock, owner: int) -> None:
+    """A guest may still be at work, and `rmtree` cannot be led astray by one."""
+    if owner == os.getpid():
+        with contextlib.suppress(RecursionError):
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+def _reap() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):
+        with contextlib.suppress(OSError):
+            found = folder.lstat()
+            is_ours = stat.S_ISDIR(found.st_mode) and (os.name == "nt" or found.st_uid == os.getuid())
+            if is_ours and (folder / "workspace").exists():  # That is made after the lock is taken.
+                lock = _lock(folder)
+                lock.acquire(blocking=False)
+                _release(folder, lock, os.getpid())
+
+
+def _dismantle(top: Path) -> None:
+    """Each folder is moved up before it is emptied, so no path grows long."""
+    os.chmod(top, 0o700)
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                os.chmod(entry, 0o700)
+                pending.append(top.with_name(os.urandom(8).hex()))
+                os.rename(entry, pending[-1])
+            else:
+                os.unlink(entry)
+        folder.rmdir()

@@ -1,0 +1,162 @@
+"""`AsyncSandbox`."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import IO, TYPE_CHECKING, Self, overload
+
+from ...text import format_size, one_line
+from . import packages as requirements
+from . import transfer, wording
+from .execution import OnOutput
+from .kernel import Kernel
+from .options import Options, cell_timeout
+from .outputs import Output
+from .result import CellResult
+from .transfer import FileEntry, GuestPath
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
+
+_LONGEST_CELL = 32 << 20
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the current kernel's sandbox uses. Sizes are bytes, and None is unknown."""
+
+    memory: int | None
+    peak_memory: int | None
+    cpu_seconds: float | None
+    pids: int | None
+    scratch: int | None
+
+
+class AsyncSandbox:
+    """A Jupyter kernel in a sandbox. `Sandbox` is the same without `await`.
+
+    `kernel` is a kernelspec's name or folder, and the other keywords are settings. Without `workspace`, it works in
+    an empty private folder, which is removed at the end. It starts in `async with`, or else on first use.
+
+    A bad setting raises `SettingsError`, and a start that fails `SandboxStartError`.
+    """
+
+    def __init__(self, *, kernel: str | os.PathLike[str] | None = None, **settings: object) -> None:
+        self._kernel = Kernel(Options(kernel, settings))
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._kernel.ready()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """End the sandbox. Closing twice is fine, and if this is cancelled, the sandbox still ends."""
+        await self._kernel.close()
+
+    async def run(
+        self, code: str, *, timeout: float | str | None = None, on_output: OnOutput | None = None
+    ) -> CellResult:
+        """Run a cell, after those that were given earlier. One that fails, is refused or dies is a result too.
+
+        `timeout` takes the place of `cell_timeout`. `on_output` is called with each output as it arrives, and may
+        be a coroutine function. If this is cancelled, or `on_output` raises, the cell is interrupted; if it does
+        not stop then, the kernel is replaced, and the next result has `state_lost`.
+        """
+        if not isinstance(code, str):
+            raise TypeError(f"`code` must be text, not {type(code).__name__}.")
+        if len(code) > _LONGEST_CELL:
+            raise ValueError(f"A cell may hold {format_size(_LONGEST_CELL)}. Pass data with `write_file`.")
+        seconds = cell_timeout(timeout)
+        if on_output is None:
+            return await self._kernel.run(code, seconds, None)
+        # The cell has a task of its own, so that `on_output` can use the sandbox, even to restart it.
+        arrived: asyncio.Queue[Output | None] = asyncio.Queue()
+        cell = asyncio.create_task(self._kernel.run(code, seconds, arrived.put_nowait))
+        cell.add_done_callback(lambda task: arrived.put_nowait(None))
+        try:
+            while (output := await arrived.get()) is not None:
+                if inspect.isawaitable(answer := on_output(output)):
+                    await answer
+            return cell.result()
+        finally:
+            cell.cancel()
+
+    async def install(
+        self, packages: str | Iterable[str], *, timeout: float | str | None = None
+    ) -> CellResult:
+        """Install Python packages into this sandbox only, from an index that `allow_hosts` lets it reach.
+
+        Each is a name, with extras and versions if you like. Anything else raises `SettingsError`.
+        """
+        names = requirements.check(packages)
+        await self._kernel.ready()
+        return await self.run(requirements.install_cell(names, self._kernel.language), timeout=timeout)
+
+    async def interrupt(self) -> None:
+        """Interrupt the running cell, if there is one."""
+        await self._kernel.interrupt()
+
+    async def restart(self) -> None:
+        """Replace the kernel. A running cell ends with `SandboxDied`. Installed packages stay."""
+        await self._kernel.restart()
+
+    @overload
+    async def read_file(self, path: GuestPath, *, offset: int = 0, size: int | None = None) -> bytes: ...
+    @overload
+    async def read_file(
+        self, path: GuestPath, *, offset: int = 0, size: int | None = None, to: IO[bytes]
+    ) -> None: ...
+    async def read_file(
+        self, path: GuestPath, *, offset: int = 0, size: int | None = None, to: IO[bytes] | None = None
+    ) -> bytes | None:
+        """A file's bytes, or at most `size` of them from `offset` on. With `to`, they are streamed there instead.
+
+        Paths are the sandbox's, and start at its workspace. Raises `OSError` as `open` would, and `SandboxError`
+        for more than `max_output` bytes unless `size` allows them.
+        """
+        buffer, limit = io.BytesIO(), self._kernel.options.settings.max_output
+        await transfer.read(self._kernel.connect, path, buffer if to is None else to, offset, size, limit)
+        return buffer.getvalue() if to is None else None
+
+    async def write_file(self, path: GuestPath, data: bytes | str | IO[bytes] | IO[str]) -> None:
+        """Write a file whole or not at all, and make its folders. Text is saved as UTF-8; an open file is streamed."""
+        if isinstance(data, str | bytes | bytearray | memoryview):
+            data = io.BytesIO(data.encode() if isinstance(data, str) else data)
+        elif not hasattr(data, "read"):
+            raise TypeError(f"`data` must be bytes, text or an open file, not {type(data).__name__}.")
+        await transfer.write(self._kernel.connect, path, data)
+
+    async def list_files(self, path: GuestPath = ".", *, recursive: bool = False) -> list[FileEntry]:
+        """What a folder holds, sorted by path."""
+        return await transfer.list_entries(self._kernel.connect, path, bool(recursive))
+
+    async def usage(self) -> Usage:
+        figures = (await self._kernel.status())["usage"]
+        return Usage(*(figures.get(each.name) for each in fields(Usage)))
+
+    async def describe(self) -> str:
+        """A few lines for a system prompt: the language, the limits, the network and what the policy refuses."""
+        await self._kernel.ready()
+        return wording.describe(self._kernel.options.settings, self._kernel.language)
+
+    async def to_notebook(self, path: str | os.PathLike[str] | None = None) -> NotebookNode:
+        """The cells so far with their outputs, also after `close`. With `path`, it is saved there, on the host."""
+        spec, language = self._kernel.options.spec, one_line(self._kernel.language, 40)
+        # Never a plain kernelspec's name: whoever opens the record might run its cells outside a sandbox.
+        name = spec.name if self._kernel.options.spec_was_sandboxed else f"sandbox-{spec.name}"
+        metadata = {
+            "kernelspec": {"name": name, "display_name": spec.display_name, "language": language},
+            "language_info": {"name": language},
+        }
+        return self._kernel.history.to_notebook(metadata, path)

@@ -1,0 +1,1 @@
+"""The MCP server: `AsyncSandbox` as tools. It needs the `mcp` extra."""

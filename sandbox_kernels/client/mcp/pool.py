@@ -1,0 +1,101 @@
+"""Sandboxes by name, with a cap on their number and a limit on their idleness."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from ...errors import SandboxError, SandboxStartError, SettingsError
+from ...text import one_line
+from ..api.sandbox import AsyncSandbox
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_REMEMBERED = 1000
+
+
+@dataclass
+class Lease:
+    box: AsyncSandbox
+    users: int = 0
+    timer: asyncio.TimerHandle | None = None
+
+
+class Pool:
+    def __init__(self, make: Callable[[], AsyncSandbox], most: int, idle_seconds: float | None) -> None:
+        self._make = make
+        self._most = most
+        self._idle_seconds = idle_seconds
+        self._open: dict[str, Lease] = {}
+        self._expired: dict[str, None] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def states(self) -> dict[str, str]:
+        return {name: "busy" if lease.users else "idle" for name, lease in self._open.items()}
+
+    def take_notice(self, name: str) -> str:
+        """Once after a sandbox has expired, what the model needs to know."""
+        if name not in self._expired:
+            return ""
+        del self._expired[name]
+        return f"[This is a new sandbox. The last `{name}` was closed after {self._idle_seconds:g} s without use.]"
+
+    @contextlib.asynccontextmanager
+    async def use(self, name: str) -> AsyncIterator[AsyncSandbox]:
+        """The sandbox of this name, which is made if need be. It does not expire meanwhile."""
+        if not _NAME.fullmatch(name):
+            raise SandboxError("A sandbox's name is up to 64 letters, digits, dots, dashes and underscores.")
+        while name not in self._open and self._closing:  # Those count until they are gone.
+            await asyncio.wait(self._closing)
+        is_new = name not in self._open
+        lease = self._add(name) if is_new else self._open[name]
+        lease.users += 1
+        if lease.timer is not None:
+            lease.timer.cancel()
+        try:
+            yield lease.box
+        except (SandboxStartError, SettingsError):
+            if is_new and lease.users == 1 and self._open.get(name) is lease:
+                self._remove(name)
+            raise
+        finally:
+            lease.users -= 1
+            if not lease.users and self._idle_seconds is not None and self._open.get(name) is lease:
+                lease.timer = asyncio.get_running_loop().call_later(self._idle_seconds, self._expire, name)
+
+    async def close(self, name: str) -> None:
+        if name not in self._open:
+            raise SandboxError(f"No sandbox named `{one_line(name, 64)}` is open.")
+        await asyncio.shield(self._remove(name))
+
+    async def close_all(self) -> None:
+        for name in list(self._open):
+            self._remove(name)
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    def _add(self, name: str) -> Lease:
+        if len(self._open) >= self._most:
+            raise SandboxError(
+                f"No more than {self._most} sandboxes can be open (the server's --max-sandboxes). "
+                f"Use one of them, or end one with close_sandbox: {', '.join(self._open)}."
+            )
+        self._open[name] = Lease(self._make())
+        return self._open[name]
+
+    def _expire(self, name: str) -> None:
+        self._remove(name)
+        self._expired[name] = None
+        if len(self._expired) > _REMEMBERED:
+            del self._expired[next(iter(self._expired))]
+
+    def _remove(self, name: str) -> asyncio.Task[None]:
+        lease = self._open.pop(name)
+        if lease.timer is not None:
+            lease.timer.cancel()
+        task = asyncio.create_task(lease.box.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        return task

@@ -1,0 +1,144 @@
+"""The tools. Their docstrings and annotations are what the model reads. None of them takes a setting."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
+
+from mcp.types import CallToolResult
+from pydantic import Field
+
+from ...errors import SandboxError
+from ...text import format_size, one_line, printable
+from ..api import packages as requirements
+from ..api.sandbox import AsyncSandbox
+from . import content
+from .pool import Pool
+
+Name = Annotated[str, Field(description="Which sandbox. A new name starts one, with variables of its own.")]
+Path = Annotated[
+    str, Field(description="A path in the sandbox. A relative one starts at the current folder.")
+]
+Encoding = Literal["utf-8", "base64"]
+Seconds = Annotated[
+    float | None, Field(gt=0, description="Seconds. It can only shorten the sandbox's limit.")
+]
+
+_DEFAULT = "default"
+
+
+class Tools:
+    def __init__(self, pool: Pool, cell_timeout: float | None) -> None:
+        self._pool = pool
+        self._cell_timeout = cell_timeout
+
+    async def execute_code(
+        self, code: str, sandbox: Name = _DEFAULT, timeout: Seconds = None
+    ) -> CallToolResult:
+        """Run code as a notebook cell. Gives what it printed, its last expression's value, its plots and any error."""
+        if timeout is not None and self._cell_timeout is not None:
+            timeout = min(timeout, self._cell_timeout)
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            return content.of_cell(await box.run(code, timeout=timeout))
+
+        return await self._in(sandbox, work)
+
+    async def install_packages(self, packages: list[str], sandbox: Name = _DEFAULT) -> CallToolResult:
+        """Install Python packages by name: `pandas`, `pandas[excel]>=2`. No options, paths or URLs."""
+        try:
+            names = requirements.check(packages)
+        except SandboxError as error:
+            return content.text(str(error), failed=True)
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            return content.of_cell(await box.install(names))
+
+        return await self._in(sandbox, work)
+
+    async def read_file(
+        self,
+        path: Path,
+        sandbox: Name = _DEFAULT,
+        offset: Annotated[int, Field(ge=0, description="The byte to start at.")] = 0,
+        encoding: Encoding = "utf-8",
+    ) -> CallToolResult:
+        """Read a file of the sandbox. A long one comes a page at a time, and a picture as an image."""
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            data = await box.read_file(path, offset=offset, size=content.PAGE + 1)
+            if offset or encoding == "base64" or content.picture_type(data) is None:
+                return content.of_page(data, offset, encoding)
+            if picture := content.picture(await box.read_file(path, size=content.LARGEST_IMAGE + 1)):
+                return CallToolResult(content=[picture])
+            raise ValueError(
+                f"The picture is larger than {format_size(content.LARGEST_IMAGE)}. Shrink it first."
+            )
+
+        return await self._in(sandbox, work)
+
+    async def write_file(
+        self, path: Path, content: str, sandbox: Name = _DEFAULT, encoding: Encoding = "utf-8"
+    ) -> CallToolResult:
+        """Create or replace a file in the sandbox, and make its folders. Give binary content in base64."""
+        return await self._in(sandbox, lambda box: _write(box, path, content, encoding))
+
+    async def list_files(
+        self, path: Path = ".", sandbox: Name = _DEFAULT, recursive: bool = False
+    ) -> CallToolResult:
+        """List a folder of the sandbox, with the sizes of its files."""
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            return content.of_listing(await box.list_files(path, recursive=recursive))
+
+        return await self._in(sandbox, work)
+
+    async def restart(self, sandbox: Name = _DEFAULT) -> CallToolResult:
+        """Replace the sandbox's kernel, which ends any running code and forgets all variables."""
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            await box.restart()
+            return content.text("The kernel was restarted.")
+
+        return await self._in(sandbox, work)
+
+    async def list_sandboxes(self) -> CallToolResult:
+        """List the sandboxes that are open."""
+        lines = [f"{name}: {state}" for name, state in self._pool.states().items()]
+        return content.text("\n".join(lines) or "No sandbox is open.")
+
+    async def close_sandbox(self, sandbox: Annotated[str, Field(description="Its name.")]) -> CallToolResult:
+        """End a sandbox for good, with its variables, its packages and the files that only it has."""
+        try:
+            await self._pool.close(sandbox)
+        except SandboxError as error:
+            return content.text(str(error), failed=True)
+        return content.text(f"Closed {sandbox}.")
+
+    async def _in(
+        self, name: str, work: Callable[[AsyncSandbox], Awaitable[CallToolResult]]
+    ) -> CallToolResult:
+        try:
+            async with self._pool.use(name) as box:
+                result = await work(box)
+        except (SandboxError, ValueError) as error:
+            result = content.text(printable(str(error)), failed=True)
+        except OSError as error:
+            result = content.text(f"{error.strerror}: {one_line(str(error.filename))}", failed=True)
+        if notice := self._pool.take_notice(name):
+            result.content[:0] = content.text(notice).content
+        return result
+
+
+async def _write(box: AsyncSandbox, path: str, given: str, encoding: Encoding) -> CallToolResult:
+    try:
+        data = (
+            base64.b64decode("".join(given.split()), validate=True)
+            if encoding == "base64"
+            else given.encode()
+        )
+    except ValueError:
+        raise ValueError(f"The content is not valid {encoding}. Nothing was written.") from None
+    await box.write_file(path, data)
+    return content.text(f"Wrote {len(data)} bytes to {one_line(path)}.")

@@ -1,0 +1,66 @@
+"""The examples and the manual's pages run as they are written."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+def execute(folder, *command):
+    env = {**os.environ, "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
+    ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def follow(page, folder):
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    programs = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}
+    return "".join(execute(folder, *programs[language], code) for language, code in blocks)
+
+
+def save_notebook(path, code):
+    cell = {
+        "cell_type": "code",
+        "id": "a",
+        "source": code,
+        "metadata": {},
+        "outputs": [],
+        "execution_count": None,
+    }
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [cell]}))
+
+
+def test_the_loop_recovers_from_a_refusal(workspace):
+    printed = execute(workspace, sys.executable, ROOT / "examples" / "agent_loop.py")
+    assert "PolicyViolation: shell" in printed and printed.endswith("We sold 42 units.\n")
+
+
+def test_the_frameworks_agent_sees_its_plot(workspace):
+    printed = execute(workspace, sys.executable, ROOT / "examples" / "pydantic_agent.py")
+    assert printed.endswith("The sum is 285. Plots seen: 1.\n")
+
+
+def test_the_page_for_agents(workspace):
+    printed = follow("agents.md", workspace)
+    assert "Instead:" in printed and "SandboxDied" in printed
+    assert len(json.loads((workspace / "record.ipynb").read_text())["cells"]) == 2
+
+
+def test_the_page_for_batch_jobs(workspace):
+    save_notebook(workspace / "analysis.ipynb", "print(6 * 7)")
+    save_notebook(workspace / "submissions" / "good.ipynb", "open('litter', 'w')")
+    save_notebook(workspace / "submissions" / "bad.ipynb", "1 / 0")
+    printed = follow("batch.md", workspace)
+    assert "bad.ipynb failed 1" in printed and "good.ipynb ok" in printed
+    assert "42" in (workspace / "analysis.out.ipynb").read_text()
+    assert sorted(os.listdir(workspace / "submissions")) == sorted(os.listdir(workspace / "graded"))

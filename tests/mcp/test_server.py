@@ -1,0 +1,195 @@
+"""`sandbox-kernels mcp` as a process, through the SDK's own client."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import anyio.from_thread
+import pytest
+from click.testing import CliRunner
+from mcp import Client, StdioServerParameters
+
+from sandbox_kernels.cli import main
+from sandbox_kernels.client.mcp import content
+from sandbox_kernels.client.mcp.server import make_server
+from sandbox_kernels.control import registry
+from tests.network import rig
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+
+
+class Server:
+    def __init__(self, portal, client):
+        self.portal, self.client = portal, client
+
+    def call(self, tool, **arguments):
+        return self.portal.call(self.client.call_tool, tool, arguments)
+
+    def says(self, tool, *, fails=False, **arguments):
+        result = self.call(tool, **arguments)
+        assert result.is_error == fails, result
+        return words(result)
+
+    def tools(self):
+        return {each.name: each for each in self.portal.call(self.client.list_tools).tools}
+
+
+def words(result):
+    return "\n".join(each.text for each in result.content if each.type == "text")
+
+
+@contextlib.contextmanager
+def serve(*arguments, mode="auto", **env):
+    command = StdioServerParameters(
+        command=sys.executable, args=["-m", "sandbox_kernels", *arguments], env={**os.environ, **env}
+    )
+    with (
+        anyio.from_thread.start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(Client(command, mode=mode)) as client,
+    ):
+        yield Server(portal, client)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(
+        "mcp", "--memory", "1G", "--cell-timeout", "3", "--max-sandboxes", "2", "--policy", "strict"
+    ) as it:
+        yield it
+
+
+def test_the_tools_take_no_setting_and_tell_the_limits(server):
+    tools = server.tools()
+    assert set(tools) == {
+        *("execute_code", "read_file", "write_file", "list_files"),
+        *("restart", "list_sandboxes", "close_sandbox"),
+    }
+    arguments = {name for each in tools.values() for name in each.input_schema.get("properties", {})}
+    assert arguments == {"code", "sandbox", "timeout", "path", "content", "offset", "encoding", "recursive"}
+    assert (
+        "1G of memory" in server.client.instructions and "1G of memory" in tools["execute_code"].description
+    )
+
+
+def test_state_lasts_and_errors_are_results(server):
+    server.says("execute_code", code="x = 6")
+    assert server.says("execute_code", code="x * 7") == "42"
+    assert server.says("execute_code", code="[1]") == "[1]"
+    assert "ZeroDivisionError" in server.says("execute_code", code="1 / 0", fails=True)
+
+
+def test_the_model_cannot_loosen_a_setting(server):
+    assert "Instead:" in server.says("execute_code", code="!echo hello", policy="off", fails=True)
+    code = "import time; time.sleep(100)"
+    assert "more than 3 s" in server.says("execute_code", code=code, timeout=1000, fails=True)
+    assert "more than 0.5 s" in server.says("execute_code", code=code, timeout=0.5, fails=True)
+    for timeout in (0, -1, "unlimited", "nan"):
+        assert "timeout" in server.says("execute_code", code="1", timeout=timeout, fails=True)
+
+
+def test_pictures_are_image_content_and_false_ones_are_left_out(server):
+    code = f"for data in ['bm8=', *[{PIXEL!r}] * 9]: display({{'image/png': data}}, raw=True)"
+    result = server.call("execute_code", code=code)
+    assert [(each.mime_type, each.data) for each in result.content[1:]] == [("image/png", PIXEL)] * 8
+    assert "Images left out: 2" in words(result)
+
+
+def test_files(server):
+    server.says("write_file", path="in/data.json", content='{"a": null}')
+    server.says("write_file", path="in/pixel", content=PIXEL, encoding="base64")
+    assert server.says("read_file", path="in/data.json") == '{"a": null}'
+    assert server.call("read_file", path="in/pixel").content[0].data == PIXEL
+    assert server.says("read_file", path="in/pixel", encoding="base64") == PIXEL
+    size = len(base64.b64decode(PIXEL))
+    assert server.says("list_files", path="in") == f"in/data.json\t11 bytes\nin/pixel\t{size} bytes"
+    assert "not UTF-8" in server.says("read_file", path="in/pixel", offset=1, fails=True)
+    assert "No such file" in server.says("read_file", path="missing", fails=True)
+    assert "not valid base64" in server.says(
+        "write_file", path="x", content="?", encoding="base64", fails=True
+    )
+
+
+def test_a_long_file_comes_in_pages_of_whole_characters(server):
+    text = "€" * (content.PAGE // 2)
+    server.says("write_file", path="long", content=text)
+    first, note = server.call("read_file", path="long").content
+    offset = int(re.search(r"offset (\d+)", note.text)[1])
+    assert first.text + server.says("read_file", path="long", offset=offset) == text
+
+
+@pytest.mark.slow
+def test_named_sandboxes_are_apart_and_capped(server):
+    server.says("execute_code", code="mine = 1; open('mine', 'w')")
+    assert "NameError" in server.says("execute_code", code="mine", sandbox="other", fails=True)
+    assert "empty" in server.says("list_files", sandbox="other")
+    assert server.says("list_sandboxes") == "default: idle\nother: idle"
+    assert "default, other" in server.says("execute_code", code="1", sandbox="third", fails=True)
+    assert "letters" in server.says("execute_code", code="1", sandbox="../up", fails=True)
+    server.says("close_sandbox", sandbox="other")
+    assert "No sandbox" in server.says("close_sandbox", sandbox="other", fails=True)
+    server.says("restart")
+    assert "NameError" in server.says("execute_code", code="mine", fails=True)
+    assert "mine" in server.says("list_files")
+
+
+@pytest.mark.slow
+def test_the_manuals_server_installs_is_cancelled_and_cleans_up(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    entry = json.loads(re.search(r"```json\n(.*?)```", page, re.S)[1])["mcpServers"]["sandbox"]
+    rig.wheel(tmp_path / "index", "gadget")
+    (temporary := tmp_path / "temporary").mkdir()
+    with (
+        rig.own_settings(),
+        rig.files(tmp_path / "index") as index,
+        serve(
+            *entry["args"], mode="legacy", PIP_INDEX_URL=f"{index.url}/simple", TMPDIR=str(temporary)
+        ) as server,
+    ):
+        assert "not a package's name" in server.says("install_packages", packages=["-e ."], fails=True)
+        server.says("install_packages", packages=["gadget"])
+        code = "import gadget, time; open('begun', 'w').close(); time.sleep(100)"
+        running = server.portal.start_task_soon(server.client.call_tool, "execute_code", {"code": code})
+        while server.call("read_file", path="begun").is_error:
+            assert not running.done()
+        running.cancel()
+        assert (
+            server.says(
+                "execute_code", code="gadget.VERSION, 'Interrupt' in repr(__import__('sys').last_value)"
+            )
+            == "('1', True)"
+        )
+        assert len(registry.live_gateways()) == 1
+    assert registry.live_gateways() == [] and os.listdir(temporary) == []
+
+
+@pytest.mark.slow
+def test_an_idle_sandbox_is_closed_but_a_busy_one_is_not():
+    async def session():
+        async with Client(make_server(None, {}, 1, 0.2)) as client:
+            code = "import time; time.sleep(0.5); x = 1; x"
+            assert words(await client.call_tool("execute_code", {"code": code})) == "1"
+            while "default" in words(await client.call_tool("list_sandboxes")):
+                await asyncio.sleep(0.05)
+            said = words(await client.call_tool("execute_code", {"code": "x"}))
+            assert "closed after 0.2 s" in said and "NameError" in said
+            assert len(registry.live_gateways()) == 1
+
+    asyncio.run(session())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--memory", "lots"], "`memory`"),
+        (["--idle-timeout", "x"], "seconds"),
+        (["--kernel", "no"], "no kernelspec"),
+    ],
+)
+def test_bad_options_stop_it_at_once(arguments, said):
+    ended = CliRunner().invoke(main, ["mcp", *arguments])
+    assert ended.exit_code == 2 and said in ended.output
