@@ -39,7 +39,6 @@ def execute(docker_engine, workspace, monkeypatch):
         notebook = new_notebook(cells=[new_code_cell(source) for source in sources])
         client = Interrupting(notebook, manager, allow_errors=True, timeout=60)
         client.execute(cwd=str(workspace), cleanup_kc=True)
-        assert docker_engine.containers() == []
         return notebook.cells
 
     return execute

@@ -21,9 +21,9 @@ def podman_engine():
         yield engine
 
 
-def _target(name, engine, **settings):
+def _target(name, engine, slowness=1, **settings):
     settings = {"backend": engine.name, "image": images.shipped(engine, "python"), **settings}
-    return Target(name, settings=settings, environ=dict(engine.environ))
+    return Target(name, settings=settings, environ=dict(engine.environ), slowness=slowness)
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +39,7 @@ def podman_backend(podman_engine):
 @pytest.fixture(scope="session")
 def gvisor_backend(docker_engine):
     need("runsc")
-    return _target("gvisor", docker_engine, runtime="runsc")
+    return _target("gvisor", docker_engine, slowness=2, runtime="runsc")
 
 
 @pytest.fixture(scope="session")

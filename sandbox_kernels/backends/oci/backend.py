@@ -17,7 +17,7 @@ from ...images.oci.engine import Image, Patience
 from ...images.oci.recipes import DEFAULT_IMAGE, ensure
 from ...plan import HOME, Limits, Mount, Plan
 from ..base import Launch
-from . import files, remains
+from . import files, gvisor, remains
 from .driver import Container, Driver, ProgramMissing, Running, Traits, is_gvisor
 from .instance import ContainerInstance
 from .profile import profile
@@ -61,6 +61,11 @@ class ContainerBackend:
             with _described(plan, launch, image, traits, note) as container:
                 running = _run(driver, container, plan.image or DEFAULT_IMAGE, launch.folder)
             stack.callback(running.link.close)
+            if is_gvisor(running.runtime) and container.argv[-1] == BOOT:
+                raise SandboxStartError(
+                    "The engine ran the container under gVisor, which needs another set-up. Name gVisor in the "
+                    "`runtime` setting, by a name that has `runsc` in it."
+                )
             if traits.kernel_is_ours and remains.holds(running.pid, running.full_id):
                 note.pid, note.full_id = running.pid, running.full_id
             note.write(launch.folder)
@@ -88,18 +93,19 @@ def _described(
     if runtime in traits.sealed_runtimes:  # gVisor cannot mount anything on a socket or FIFO, and need not.
         mounts = files.without_masks_of_sockets(mounts)
     shared = [mount for mount in mounts if mount.kind in files.FROM_HOST] if is_mapped else []
+    under_gvisor = is_gvisor(runtime) or runtime in traits.sealed_runtimes
     with _staged(shared, uid, traits, note, launch.folder) as places:
         yield Container(
             id=launch.id,
             image=image.id,
-            argv=(),
+            argv=("-c", gvisor.prelude() + BOOT if under_gvisor else BOOT),
             env={"HOME": HOME, **dict(plan.python_env)},
             uid=uid,
             gid=gid,
             binds=files.binds(mounts, folder, places),
             scratch=tuple(mount.target for mount in mounts if mount.kind == "scratch"),
             volumes=tuple({os.path.normpath(each) for each in image.volumes} - {m.target for m in mounts}),
-            limits=_within_reach(plan.limits, traits, runtime),
+            limits=_within_reach(plan.limits, traits, under_gvisor),
             seccomp=folder / "seccomp.json",
             runtime=runtime,
         )
@@ -133,11 +139,11 @@ def _staged(
     note.staging = False
 
 
-def _within_reach(limits: Limits, traits: Traits, runtime: str | None) -> Limits:
+def _within_reach(limits: Limits, traits: Traits, under_gvisor: bool) -> Limits:
     """Leave out what the engine would refuse. `limits_in_force` then finds it missing, and the user is told."""
     if limits.cpus and traits.cpus:
         limits = dataclasses.replace(limits, cpus=min(limits.cpus, traits.cpus))
-    if limits.pids and is_gvisor(runtime):
+    if limits.pids and under_gvisor:
         # gVisor dies when it cannot make a thread. It bounds its guest itself, and this is only a backstop.
         limits = dataclasses.replace(limits, pids=min(3 * limits.pids + _GVISOR_OWN_TASKS, 1 << 22))
     beyond = {"memory", "cpus", "pids"} - traits.can_limit
@@ -147,7 +153,7 @@ def _within_reach(limits: Limits, traits: Traits, runtime: str | None) -> Limits
 def _run(driver: Driver, container: Container, image: str, folder: Path) -> Running:
     for python in _INTERPRETERS:
         try:
-            return driver.run(dataclasses.replace(container, argv=(python, "-c", BOOT)), folder)
+            return driver.run(dataclasses.replace(container, argv=(python, *container.argv)), folder)
         except ProgramMissing:
             driver.remove(container.id)
     raise SandboxStartError(

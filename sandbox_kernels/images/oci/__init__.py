@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from ...errors import SandboxStartError
-from .engine import Engine, EngineUnavailable, Image, Patience
+from .engine import Engine, Image, Patience
 from .recipes import ensure
 
 ENGINE_NAMES = ("docker", "podman")
@@ -33,7 +33,7 @@ def connect(name: str = "auto") -> Engine:
             return connect(each)
         except SandboxStartError as error:
             problems.append(f"\n- {error}")
-    raise EngineUnavailable("Running an image needs Docker or Podman, and neither works." + "".join(problems))
+    raise SandboxStartError("Running an image needs Docker or Podman, and neither works." + "".join(problems))
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from docker.context import ContextAPI
 from docker.context.config import get_current_context_name
 from docker.utils import kwargs_from_env
 
+from ...errors import SandboxStartError
 from ...text import one_line
-from .engine import EngineUnavailable
 
 _SYSTEM_SOCKET = "/var/run/docker.sock"
 _FIRST_ANSWER_SECONDS = 15
@@ -42,7 +42,7 @@ def connect(address: Mapping[str, str]) -> tuple[docker.APIClient, str]:
         options = _options(address)
         url = options["base_url"]
         api = docker.APIClient(**options, timeout=_FIRST_ANSWER_SECONDS, use_ssh_client=True)
-    except EngineUnavailable:
+    except SandboxStartError:
         raise
     except Exception as error:  # The SDK raises plain `Exception` for a damaged context.
         raise unavailable(url, error) from None
@@ -55,33 +55,33 @@ def _options(address: Mapping[str, str]) -> dict[str, Any]:
         return dict(kwargs_from_env(dict(address)))
     name = address["DOCKER_CONTEXT"]
     if not (options := ContextAPI.kwargs_from_context(name)):
-        raise EngineUnavailable(
+        raise SandboxStartError(
             f"There is no Docker context named `{one_line(name)}`. See `docker context ls`, then correct "
             "DOCKER_CONTEXT or run `docker context use NAME`."
         )
     return dict(options)
 
 
-def unavailable(url: str, error: BaseException) -> EngineUnavailable:
+def unavailable(url: str, error: BaseException) -> SandboxStartError:
     """Word a failure to reach the engine, going by the system's error beneath the SDK's."""
     causes = list(_causes(error))
     where = f" at {one_line(url)}" if url else ""
     start = "Start Docker Desktop, or run `sudo systemctl start docker`"
     if any(isinstance(cause, PermissionError) for cause in causes):
-        return EngineUnavailable(
+        return SandboxStartError(
             f"This user may not use the Docker engine{where}. Use rootless Docker or Podman, or join the "
             "`docker` group (which is as powerful as root) and log in again."
         )
     if any(isinstance(cause, FileNotFoundError) for cause in causes):
-        return EngineUnavailable(
+        return SandboxStartError(
             f"There is no Docker engine{where}: it is stopped, or not installed. {start}; or point "
             "DOCKER_HOST at an engine."
         )
     if any(isinstance(cause, ConnectionError) for cause in causes):
-        return EngineUnavailable(f"The Docker engine{where} is not running. {start}.")
+        return SandboxStartError(f"The Docker engine{where} is not running. {start}.")
     if any(isinstance(cause, TimeoutError) for cause in causes):
-        return EngineUnavailable(f"The Docker engine{where} does not answer. Resume it or restart it.")
-    return EngineUnavailable(f"Cannot use the Docker engine{where}: {one_line(str(causes[-1]))}")
+        return SandboxStartError(f"The Docker engine{where} does not answer. Resume it or restart it.")
+    return SandboxStartError(f"Cannot use the Docker engine{where}: {one_line(str(causes[-1]))}")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -17,11 +17,12 @@ from docker.errors import APIError, DockerException, NotFound
 from ...errors import SandboxStartError
 from ...text import Tail, format_size, one_line
 from . import discovery
-from .engine import LABEL, Build, EngineUnavailable, Image, Patience, build_failure, pull_failure
+from .engine import LABEL, Build, Image, Patience, build_failure, pull_failure
 
 LOST = (OSError, urllib3.exceptions.HTTPError)
 """What the SDK raises when a connection breaks. `requests` derives its errors from `OSError`."""
 
+_STOP_SECONDS = 15
 Record = dict[str, Any]
 _STEP_RESULT = re.compile(r" ---> (Running in )?([0-9a-f]{12})\n")
 
@@ -36,11 +37,11 @@ class DockerEngine:
         with self.asking("describe itself"):
             self.info: Record = self.api.info()
         if "BuildahVersion" in self.info:
-            raise EngineUnavailable(
+            raise SandboxStartError(
                 f"The engine at {one_line(self.url)} is Podman. Set `backend` to `podman`."
             )
         if self.info.get("OSType") != "linux":
-            raise EngineUnavailable(
+            raise SandboxStartError(
                 "The Docker engine runs Windows containers. Switch it to Linux containers."
             )
 
@@ -71,6 +72,7 @@ class DockerEngine:
         tail = Tail(2000)
         layers: list[str] = []
         steps: list[str] = []
+        stopping = threading.Event()
 
         def request(api: Any) -> Iterable[Record]:
             # Without the cache, every layer but the first is this build's own, and can go if it fails.
@@ -83,13 +85,22 @@ class DockerEngine:
             text = record.get("stream", "")
             if result := _STEP_RESULT.fullmatch(text):
                 (steps if result[1] else layers).append(result[2])
+                if result[1] and stopping.is_set():
+                    stop()
             else:
                 tail.add(text.encode())
                 for line in text.splitlines():
                     patience.say(line)
 
+        def stop() -> None:
+            """Make the build fail. Hanging up at once could leave a layer that we were never told of."""
+            stopping.set()
+            for step in steps[-1:]:
+                with contextlib.suppress(DockerException, *LOST):
+                    self.api.remove_container(step, v=True, force=True)
+
         try:
-            if failure := self._follow(request, take, patience, f"building `{build.tag}`"):
+            if failure := self._follow(request, take, patience, f"building `{build.tag}`", stop):
                 raise build_failure(build, f"{tail}\n{one_line(failure)}".strip())
         except BaseException:
             self._undo_build(steps, layers[1:])
@@ -131,11 +142,17 @@ class DockerEngine:
         take: Callable[[Record], None],
         patience: Patience,
         doing: str,
+        stop: Callable[[], None] | None = None,
     ) -> str:
         """Pass on the records of a long request. Gives the engine's complaint, if it has one."""
         call = _LongCall(self.address, request, take)
         try:
             patience.wait(call.done, doing)
+        except BaseException:
+            if stop:
+                stop()
+                call.done.wait(_STOP_SECONDS)
+            raise
         finally:
             call.hang_up()
         if isinstance(call.error, DockerException):

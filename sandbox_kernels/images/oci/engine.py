@@ -18,10 +18,6 @@ LABEL = "sandbox-kernels"
 """On every container and volume that this package makes. Its value is the sandbox's id."""
 
 
-class EngineUnavailable(SandboxStartError):
-    """The engine is missing or stopped, or this user may not use it."""
-
-
 @dataclass(frozen=True)
 class Image:
     id: str

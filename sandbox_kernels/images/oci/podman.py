@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ...errors import SandboxStartError
 from ...text import Tail, one_line
-from .engine import LABEL, Build, EngineUnavailable, Image, Patience, build_failure, pull_failure
+from .engine import LABEL, Build, Image, Patience, build_failure, pull_failure
 
 _FOLDERS = (
     "/usr/local/bin",
@@ -44,7 +44,7 @@ def locate() -> dict[str, str]:
         if os.path.isfile(place) and os.access(place, os.X_OK):
             store = {name: os.environ[name] for name in _CHOOSE_THE_STORE if os.environ.get(name)}
             return {"PODMAN_BINARY": place, **store}
-    raise EngineUnavailable(
+    raise SandboxStartError(
         f"Podman is not installed{f' at {one_line(chosen)}' if chosen else ''}. Install it (`sudo apt install "
         "podman`, `sudo dnf install podman` or `brew install podman`), or set PODMAN_BINARY to its path."
     )
@@ -78,7 +78,7 @@ class PodmanEngine:
             environment = {**self._env, **(env or {})}
             return subprocess.Popen([program, *words], env=environment, start_new_session=True, **streams)
         except OSError as error:
-            raise EngineUnavailable(f"Cannot run {program}: {error.strerror}.") from None
+            raise SandboxStartError(f"Cannot run {program}: {error.strerror}.") from None
 
     def run(self, *words: str, cwd: str = os.sep) -> subprocess.CompletedProcess[str]:
         with self.spawn(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=cwd) as process:
@@ -86,7 +86,7 @@ class PodmanEngine:
                 streams = process.communicate(timeout=_ANSWER_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
-                raise EngineUnavailable("Podman does not answer. See whether `podman info` does.") from None
+                raise SandboxStartError("Podman does not answer. See whether `podman info` does.") from None
         output, errors = (stream.decode(errors="replace") for stream in streams)
         return subprocess.CompletedProcess(words, process.returncode, output, errors)
 
@@ -100,7 +100,7 @@ class PodmanEngine:
     def failure(self, to: str, errors: str) -> SandboxStartError:
         complaint = one_line(errors.rpartition("Error: ")[2], 800)
         if "Cannot connect to Podman" in errors or "unable to connect to Podman" in errors:
-            return EngineUnavailable(
+            return SandboxStartError(
                 f"Podman's machine or service is not running ({complaint}). Run `podman machine start`, or "
                 "check CONTAINER_HOST and `podman system connection list`."
             )
