@@ -167,7 +167,7 @@ class Cell:
             if message.brief.get("execution_state") == "idle":
                 self._received("idle", None)
                 return []
-            return [message] if self._first("busy") else []
+            return [message] if message.size < 4096 and self._first("busy") else []
         if message.type == "execute_input":
             if type(count := message.brief.get("execution_count")) is int:
                 self.count = count

@@ -110,6 +110,13 @@ def test_a_broken_rule_is_an_error(frames, complaint):
         greeted_host().receive(frames)
 
 
+def test_answers_that_are_never_read_do_not_pile_up():
+    host = greeted_host()
+    with pytest.raises(BridgeError, match="without reading"):
+        for number in range(2, 4 * mux.MAX_UNSENT_FRAMES, 2):
+            host.reset(host.receive(FRAME.pack(OPEN, number, 1) + b"a")[0].stream)
+
+
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 4), st.integers(0, 9), st.binary(max_size=9))))
 def test_any_frames_give_events_or_a_bridge_error(frames):

@@ -1,0 +1,115 @@
+"""A real jupyter_server, used as JupyterLab uses it."""
+
+import json
+import os
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+import websocket
+from jupyter_client.session import Session
+
+from tests.support.kernel import PATIENCE, eventually, write_spec
+
+pytestmark = pytest.mark.slow
+
+TOKEN = os.urandom(8).hex()
+
+
+class Server:
+    def __init__(self, port, root):
+        self.address, self.root = f"127.0.0.1:{port}", root
+
+    def call(self, method, path, body=None):
+        request = urllib.request.Request(f"http://{self.address}/api/{path}", method=method)
+        request.add_header("Authorization", f"token {TOKEN}")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            response = opener.open(request, body and json.dumps(body).encode(), PATIENCE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.loads(response.read() or "null")
+
+    def open_notebook(self, path, kernel):
+        return self.call(
+            "POST", "sessions", {"path": path, "name": path, "type": "notebook", "kernel": {"name": kernel}}
+        )
+
+    def connect(self, kernel):
+        url = f"ws://{self.address}/api/kernels/{kernel}/channels?token={TOKEN}"
+        return websocket.create_connection(url, timeout=PATIENCE, http_no_proxy=["*"])
+
+
+def run(connection, code):
+    """The printed text and the reply."""
+    request = Session().msg("execute_request", {"code": code, "silent": False})
+    connection.send(json.dumps(request | {"channel": "shell"}, default=str))
+    text, reply, idle = "", None, False
+    while not (reply and idle):
+        message = json.loads(connection.recv())
+        if message["parent_header"].get("msg_id") == request["msg_id"]:
+            text += message["content"]["text"] if message["content"].get("name") == "stdout" else ""
+            reply = message["content"] if message["msg_type"] == "execute_reply" else reply
+            idle |= message["content"].get("execution_state") == "idle"
+    return text, reply
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home, root = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("served")
+    kernels = home / ".local/share/jupyter/kernels"
+    write_spec(kernels, "misspelt", memroy="1G")
+    write_spec(kernels, "broken", command=["python", "-c", "exit('my last words')", "{connection_file}"])
+    argv = [sys.executable, "-m", "jupyter_server", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    argv += [
+        f"--IdentityProvider.token={TOKEN}",
+        f"--ServerApp.root_dir={root}",
+        "--KernelRestarter.time_to_dead=0.3",
+    ]
+    env = os.environ | {"HOME": str(home), "JUPYTER_RUNTIME_DIR": str(home / "run"), "SERVER_SECRET": "1"}
+    with subprocess.Popen(argv, env=env, cwd=home) as process:
+        try:
+            info = Path(home, "run", f"jpserver-{process.pid}.json")
+            assert eventually(lambda: info.exists() and info.read_text().endswith("}"))
+            yield Server(json.loads(info.read_text())["port"], root)
+        finally:
+            process.terminate()
+
+
+def test_the_kernel_is_in_the_picker(server):
+    specs = server.call("GET", "kernelspecs")[1]["kernelspecs"]
+    assert specs["sandbox-python"]["spec"]["display_name"] == "Python (sandbox)"
+
+
+def test_a_notebooks_session(server):
+    (server.root / "sub").mkdir()
+    status, session = server.open_notebook("sub/a.ipynb", "sandbox-python")
+    assert status == 201
+    kernel = session["kernel"]["id"]
+    connection = server.connect(kernel)
+    text, _ = run(
+        connection, "import os; kept = 1; print(os.getcwd(), __session__, 'SERVER_SECRET' in os.environ)"
+    )
+    assert text == f"{server.root}/sub {server.root}/sub/a.ipynb False\n"
+
+    assert server.call("POST", f"kernels/{kernel}/restart", {"now": 1})[0] == 200
+    assert run(connection, "kept")[1]["ename"] == "NameError"
+
+    assert run(connection, "import ctypes; ctypes.string_at(0)")[1]["ename"] == "SandboxDied"
+    while json.loads(connection.recv())["content"].get("execution_state") != "restarting":
+        pass
+    assert eventually(lambda: run(connection, "print(1)")[0] == "1\n")
+    connection.close()
+    assert server.call("DELETE", f"sessions/{session['id']}")[0] == 204
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("misspelt", "Did you mean `memory`"), ("broken", "my last words")]
+)
+def test_a_failed_start_reaches_the_dialog(server, kernel, words):
+    status, body = server.open_notebook(f"{kernel}.ipynb", kernel)
+    assert status == 500 and words in body["message"]
