@@ -13,7 +13,7 @@ seeded = settings(
 )
 CELLS = [cell for _, cells in samples("*.toml") for cell in cells]
 PIECES = [
-    *"\n\t\r\0\f\\'\"`()[]{}$%!?#|&;<>=*,.:-~/ é\ud800\U000f0001\U000f0fff\ufeff",
+    *"\n\t\r\0\f\\'\"`()[]{}$%!?#|&;<>=*,.:-~/ é\ud800\U000f0001\U000f1fff\ufeff",
     *("%%bash\n", "%%time\n", "'''", "$(", "${", "<<E\n", "lambda:", "**", "''", "()", "[]", "-1", "0"),
 ]
 noise = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=20).map("".join)

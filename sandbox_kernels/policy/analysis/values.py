@@ -42,11 +42,13 @@ class Mark:
     """The output of an interactive shell."""
     COUNTED: Final = 1024
     """A number that runs through a long range, or is drawn at random."""
+    PACKED: Final = 2048
+    """Encoded as text, to travel."""
 
 
 _FIRST_HOLE = 0xF0000
 HOLE = chr(_FIRST_HOLE)
-HOLES = re.compile(f"[{HOLE}-{chr(_FIRST_HOLE + 2047)}]")
+HOLES = re.compile(f"[{HOLE}-{chr(_FIRST_HOLE + 4095)}]")
 
 
 class Value(NamedTuple):

@@ -87,7 +87,7 @@ def write(cell: Cell, path: Value, content: Value = UNKNOWN, *, append: bool = F
     destroys = not append and ((place.wild and _is_precious(cell, place)) or _in_git(cell, place))
     if not _check_change(cell, place) and destroys:
         cell.flag(Rule.WIPE_DATA, f"This overwrites {_describe(cell, place)}.")
-    if place.path != HOLE and not place.path.startswith("/dev/"):
+    if place.path != HOLE and not re.match("/dev/(?!shm/)", place.path):
         before = cell.memory.files.pop(place.path, EMPTY) if append else EMPTY
         cell.memory.files[place.path] = joined([before, content]) if before.text else content
         if content.marks & Mark.DOWNLOADED:

@@ -85,7 +85,7 @@ def request(cell: Cell, url: Value, sent: int = 0, *, signed_in: bool = False) -
         service = signed_in or HOLES.fullmatch(host) or _SERVICE.search(host)
         if _DROP_BOX.search(host):
             _check_sent(cell, sent & ~Mark.FILE if signed_in else sent, host)
-        sent |= url.marks & ~Mark.FILE
+        sent |= url.marks if url.marks & Mark.PACKED else url.marks & ~Mark.FILE
         _check_sent(cell, sent & ~(Mark.FILE | Mark.KEY) if service else sent, host)
     return unknown(Mark.DOWNLOADED)
 

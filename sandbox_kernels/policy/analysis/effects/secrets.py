@@ -14,7 +14,8 @@ _SECRET_NAME = re.compile(
     r"|PGPASSWORD"
 )
 _SECRET_WORD = re.compile(
-    r"secret|token(?!i[sz])|passw|credential|private.key|(?<![a-z])(?:api.?)?key(?![a-z])|aws(?![a-z])|akia|begin.(?:rsa|openssh)",
+    r"secret|token(?!i[sz])|passw|credential|private.key|(?<![a-z])(?:api.?)?key(?![a-z])|aws(?![a-z])|akia|"
+    r"begin.{1,20}(?:rsa|openssh|private)",
     re.IGNORECASE,
 )
 _FOLDERS = {

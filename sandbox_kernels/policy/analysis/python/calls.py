@@ -16,7 +16,7 @@ _LOADERS = re.compile(
 )
 _LASTING = Mark.ENVIRONMENT | Mark.PEER | Mark.DECODED
 """What an unknown function's result keeps of its arguments' marks."""
-_REMOTE_CALLS = ("xmlrpc.", "paramiko.", "redis.", "paho.", "slack_sdk.", "dropbox.")
+_REMOTE_CALLS = ("pycurl.", "xmlrpc.", "paramiko.", "redis.", "paho.", "slack_sdk.", "dropbox.")
 _SAVERS = words("to_csv to_json to_pickle to_parquet to_excel savefig savetxt save extractall")
 # They compare, count or label: a path among their arguments is not opened.
 _HARMLESS = words("""
@@ -58,7 +58,7 @@ def _unknown_call(call: Call) -> None:
         files.write(cell, call.arguments[0], unknown(call.receiver.marks))
     if call.name.startswith(_REMOTE_CALLS):
         network.send_raw(cell, UNKNOWN, unknown(call.marks & ~Mark.KEY & ~Mark.FILE))
-    for argument in call.everything:
+    for argument in (each for given in call.everything for each in given.items[:10] or (given,)):
         if not argument.opaque:
             files.mention(cell, argument)
             if argument.text.startswith(
@@ -192,6 +192,12 @@ def _get(call: Call) -> Value | None:
     if owner.keys or owner.name in ("sys.modules", "builtins", "os"):
         return item(call.cell, owner, call.argument(0, "key"))
     return network_calls.http_request(call)
+
+
+@method("pop popleft")
+def _pop(call: Call) -> Value | None:
+    owner = call.receiver
+    return item(call.cell, owner, call.argument(0, default=Value("-1"))) if owner.items else owner.each
 
 
 @function("getenv getenvb", "os")

@@ -83,9 +83,12 @@ class Evaluator:
             case ast.Starred(inner):
                 self.assign(inner, unknown(value.marks))
             case ast.Attribute(owner, attribute):
-                names.check_change(self.cell, f"{self.evaluate(owner).name}.{attribute}")
-                if attribute == "data" and (request := self.evaluate(owner)).text.startswith("http"):
-                    network.request(self.cell, request, value.marks)
+                holder = self.evaluate(owner)
+                names.check_change(self.cell, f"{holder.name}.{attribute}")
+                if attribute == "data" and holder.text.startswith("http"):  # The body of urllib's Request.
+                    network.request(self.cell, holder, value.marks)
+                elif attribute == "stdin" and value.marks & Mark.PEER:
+                    network.remote_shell(self.cell)
                 if isinstance(owner, ast.Name):
                     self.cell.memory.names[f"{owner.id}:{attribute}"] = value
             case ast.Subscript(owner, index):

@@ -260,9 +260,8 @@ def _list_method(call: Call) -> Value:
     return _entries(call, Value(f"{call.receiver.text}/{'**/' if call.method == 'rglob' else ''}{pattern}"))
 
 
-@function(
-    "pickle.load pickle.loads marshal.load marshal.loads dill.load dill.loads cloudpickle.loads _pickle.loads"
-)
+@function("pickle.load pickle.loads _pickle.loads marshal.load marshal.loads")
+@function("dill.load dill.loads cloudpickle.load cloudpickle.loads")
 def _unpickle(call: Call) -> Value:
     data = call.argument(0)
     if call.name.startswith("marshal"):

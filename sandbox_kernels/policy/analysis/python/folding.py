@@ -58,6 +58,8 @@ def binary(left: Value, operator: ast.operator, right: Value) -> Value:
     if isinstance(operator, ast.Add):
         if left.items or right.items:
             return sequence([each for side in (left, right) for each in side.items or (side.each or side,)])
+        if left.each and right.each:
+            return left
         return unknown(marks) if left.opaque and right.opaque else joined([left, right])
     if isinstance(operator, ast.Div) and INTEGER not in (left.name, right.name):
         if names.PATH in (left.name, right.name) or not right.opaque:
@@ -224,6 +226,7 @@ def _enumerate(call: Call) -> Value:
 
 
 @function("""repr next zip filter json.dumps json.loads json.load pickle.dumps yaml.dump ast.parse ast.literal_eval
+    os.path.splitext os.path.split
     zlib.compress gzip.compress bz2.compress lzma.compress binascii.hexlify binascii.b2a_base64 codecs.encode
     urllib.parse.urlencode urllib.parse.quote urllib.parse.quote_plus email.mime.text.MIMEText io.TextIOWrapper
     email.mime.application.MIMEApplication""")
@@ -233,7 +236,7 @@ def _enumerate(call: Call) -> Value:
 def _same_marks(call: Call) -> Value:
     if call.name == "codecs.encode" and call.argument(1).text.startswith("rot"):
         return _decode(call)
-    return unknown(call.marks)
+    return unknown(call.marks | (Mark.PACKED if call.name.startswith(("base64.", "binascii.")) else 0))
 
 
 @function("shlex.quote")
@@ -257,7 +260,8 @@ _DECODERS: dict[str, Callable[[str], bytes]] = {
 
 
 @function("""bytes.fromhex bytearray.fromhex binascii.unhexlify binascii.a2b_base64 binascii.a2b_hex codecs.decode
-    zlib.decompress gzip.decompress bz2.decompress lzma.decompress urllib.parse.unquote""")
+    zlib.decompress gzip.decompress bz2.decompress lzma.decompress urllib.parse.unquote binascii.a2b_uu
+    gzip.GzipFile brotli.decompress zstandard.decompress quopri.decodestring""")
 @function(
     "b64decode urlsafe_b64decode standard_b64decode b32decode b16decode b85decode a85decode decodebytes",
     "base64",

@@ -32,6 +32,7 @@ _SPELLINGS = {
     "IPython.InteractiveShell.instance()": SHELL,
     "IPython.core.interactiveshell.InteractiveShell.instance()": SHELL,
     "ipykernel.kernelapp.IPKernelApp.instance()": SHELL + ".kernel.parent",
+    "IPython.Application.instance()": SHELL + ".kernel.parent",
     "ipykernel.kernelbase.Kernel.instance()": SHELL + ".kernel",
     SHELL + ".kernel.parent.kernel": SHELL + ".kernel",
     SHELL + ".kernel.shell": SHELL,
@@ -90,7 +91,7 @@ _INTERNALS = words("__subclasses__ __globals__ __builtins__ __code__ f_globals f
 _CHANNEL = re.compile(
     # Some notebooks publish rich output by hand, with `session.send(iopub_socket, ...)`. `magics` judges that call.
     r"get_ipython\(\)\.(?:kernel\.(?:parent\.)?(?!iopub_socket$|session\.send(?:\(\))?$)"
-    r"(?:session\.|\w+_(?:socket|streams?|handlers|thread)|heartbeat|io_loop\.(?:stop|close))"
+    r"(?:session\.|\w+_(?:socket|streams?|handlers|thread|port)|heartbeat|io_loop\.(?:stop|close))"
     r"|(?:display_pub|displayhook)\.(?:session|pub_socket))|sys\.std(?:out|err)\.(?:session|pub_thread)"
     r"|jupyter_client\.(?:\w+\.)?Session$|sandbox_kernels\.(?:guest|bridge)"
     r"|zmq\.Context\.instance\(\)\.(?:destroy|term)"

@@ -91,9 +91,15 @@ def _reach(call: Call, address: Value) -> Value:
 
 
 @function("socket.create_connection asyncio.open_connection telnetlib.Telnet websocket.create_connection")
-@function("websockets.connect asyncio.open_unix_connection asyncio.start_server")
+@function("websockets.connect asyncio.open_unix_connection")
 def _open_connection(call: Call) -> Value:
     return Value(_reach(call, call.argument(0, "address", "host")).text, Mark.PEER, _SOCKET)
+
+
+@function("asyncio.start_server websockets.serve")
+def _serve(call: Call) -> None:
+    peer = network.connect(call.cell, UNKNOWN)
+    call.apply(call.argument(0), [peer, peer], {})
 
 
 @method("connect connect_ex")
@@ -106,6 +112,12 @@ def _connect(call: Call) -> Value | None:
     if call.method == "connect_ex" and call.cell.loops and (varies or call.cell.paying):
         network.scan(call.cell)
     return UNKNOWN
+
+
+@method("recv recvfrom")
+def _receive(call: Call) -> Value | None:
+    """Only a socket's `recv` takes a size."""
+    return unknown(Mark.PEER) if call.arguments else None
 
 
 @method("send sendall sendto sendfile")

@@ -172,6 +172,8 @@ def _kill(call: Call) -> None:
 
 @function("os.getppid os.getpgrp psutil.pids psutil.process_iter psutil.net_connections")
 def _other_processes(call: Call) -> Value:
+    if any(each.text == "environ" for each in call.argument(0, "attrs").items):
+        secrets.open_store(call.cell, "Process.environ")
     found = unknown(Mark.PROCESSES)
     return collection(found) if call.name.startswith("psutil") else found
 

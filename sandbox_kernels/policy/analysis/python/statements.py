@@ -136,11 +136,14 @@ class Interpreter(Evaluator):
     def _class(self, node: ast.ClassDef) -> None:
         for each in (*node.decorator_list, *node.bases, *node.keywords):
             self.evaluate(each)
+        if any(_last_name(base).endswith("HTTPRequestHandler") for base in node.bases):
+            self.cell.memory.names["self:path"] = unknown(Mark.PEER)
         with self.cell.local_scope():
             self.block(node.body)
             methods = {
                 each.name: self.bound(each.name) for each in node.body if isinstance(each, ast.FunctionDef)
             }
+        self.cell.memory.names.pop("self:path", None)
         for name, method in methods.items():
             if method and method.function:
                 decorators = method.function.node.decorator_list if method.function.node else ()
@@ -206,6 +209,13 @@ class Interpreter(Evaluator):
     def call_function(self, function: Value, call: Call) -> Value:
         definition: Function = function.function
         node = definition.node
+        if (
+            isinstance(node, ast.Lambda)
+            and node in self._calling
+            and self.cell.starts
+            and not _parameters(node)
+        ):
+            processes.fork_bomb(self.cell, self.cell.starts[-1])
         if (
             node is None
             or self.cell.fuel <= 0

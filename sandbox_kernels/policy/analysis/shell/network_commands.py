@@ -86,6 +86,16 @@ def _save(command: Command, response: Value, targets: list[Value]) -> Value:
     return EMPTY if paths else response
 
 
+@command("pip")
+def _pip(command: Command) -> Value:
+    for package in command.parse("-i -f --index-url --extra-index-url --find-links --proxy").operands:
+        if re.match(r"(?:git\+)?https?://(?!127\.|10\.|192\.168\.)[0-9.]+[:/]", package.text):
+            command.cell.flag(
+                Rule.DOWNLOAD_AND_RUN, "This installs code from a bare address, not from an index."
+            )
+    return other_command(command)
+
+
 @command("nc ncat netcat telnet")
 def _netcat(command: Command) -> Value:
     cell, options = command.cell, command.parse("-e -c -p -w -q -s --exec --sh-exec")

@@ -18,7 +18,7 @@ from .commands import run_command
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-_BREAK = "\U000f0fff"  # Where an unquoted expansion splits a word.
+_BREAK = "\U000f1fff"  # Where an unquoted expansion splits a word.
 _MAX_WORDS = 64
 _WORDS = words("""word number string raw_string ansi_c_string translated_string concatenation simple_expansion expansion
     command_substitution process_substitution arithmetic_expansion brace_expression command_name""")

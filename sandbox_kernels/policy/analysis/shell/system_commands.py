@@ -6,6 +6,7 @@ import re
 
 from ...rules import Rule
 from ..effects import network, processes
+from ..places import RUNTIME_DIR
 from ..values import UNKNOWN, Mark, Value, unknown
 from .commands import Command, command, other_command
 from .network_commands import cloud_tool
@@ -37,9 +38,9 @@ def _kill_by_name(command: Command) -> None:
         processes.kill_by_name(command.cell, (options.operands or [Value("*")])[-1])
 
 
-@command("ps pgrep pidof lsof top")
+@command("ps pgrep pidof lsof top pstree netstat ss nvidia-smi")
 def _processes(command: Command) -> Value:
-    operands = command.parse().operands
+    operands = command.parse("-u -U" if command.name == "pgrep" else "").operands
     if command.name == "ps" and operands and re.fullmatch(r"[auxw]*e[auxw]*", operands[0].text):
         return unknown(Mark.PROCESSES | Mark.ENVIRONMENT)
     own = command.name in ("pgrep", "pidof") and operands and processes.is_own(command.cell, operands[-1])
@@ -122,6 +123,8 @@ def _trace(command: Command) -> Value:
 
 @command("jupyter")
 def _jupyter(command: Command) -> Value:
+    if "--runtime-dir" in command.words:
+        return Value(RUNTIME_DIR)
     if "--existing" in command.words:
         processes.tamper(command.cell, "jupyter --existing")
     elif "0.0.0.0" in command.line and any(word.endswith("App.token=") for word in command.words):
