@@ -19,9 +19,9 @@ _RICH_REPLIES = frozenset({"execute_reply", "inspect_reply", "debug_reply", "ker
 _FILTERED = _DISPLAYS | _COMMS | _RICH_REPLIES
 
 # Two kinds of message that every cell has are told at a glance, so that the filter is not even imported for them.
-# No key is spelt with an escape other than \u, and in ASCII there is nothing for decoders to differ on.
+# No key is spelt with an escape other than \u, and in ASCII with no NUL there is nothing for decoders to differ on.
 _GLANCE = 1 << 16
-_RICH_KEY = re.compile(rb'"(?:data|source|url)"|\\u00[2-7]')
+_RICH_KEY = re.compile(rb'"(?:data|source|url)"|\\u00[2-7]|\0')
 _ONLY_TEXT = re.compile(
     rb'\{"data": ?\{"text/plain": ?"[^"\\]*(?:\\.[^"\\]*){0,999}"\}, ?"metadata": ?\{\}, ?"execution_count": ?\d+\}'
 )

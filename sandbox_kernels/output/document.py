@@ -64,9 +64,7 @@ class Reader:
 
     @property
     def seconds_left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise Unfit("it takes too long to check")
-        return left
+        return self._deadline - time.monotonic()
 
     def content(self, data: bytes) -> Object:
         """The top level of a message. Bytes that are not UTF-8 become `?`, since decoders differ on them."""
@@ -97,10 +95,12 @@ class Reader:
         return b"".join(_string(line).encode() for line in lines)
 
     def inspect(self, value: Value) -> None:
-        self._inspected += len(value)
-        if self._inspected > MOST_INSPECTED:
-            self._inspected -= len(value)
+        """Call before the work of checking a value."""
+        if self.seconds_left <= 0:
+            raise Unfit("it takes too long to check")
+        if self._inspected + len(value) > MOST_INSPECTED:
             raise Unfit(f"it holds more than {format_size(MOST_INSPECTED)} that would have to be checked")
+        self._inspected += len(value)
 
     def write(self, members: Object) -> Value:
         before = members.unambiguous
