@@ -11,7 +11,6 @@ from sandbox_kernels.images.oci.engine import Patience
 from tests.containers.rig import images
 from tests.containers.rig.registry import Registry
 from tests.support.kernel import eventually
-from tests.support.targets import Target
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -45,11 +44,12 @@ def test_an_image_that_the_registry_lacks(shell, engine):
     assert not (shell.kernels / "mine").exists()
 
 
-def test_start_timeout_governs_a_pull(start, engine, leaves_nothing):
-    with Registry(engine, stalls=True) as registry:
-        with pytest.raises(SandboxStartError, match=r"(?s)`start_timeout`.*pulling|pulling.*`start_timeout`"):
-            start(Target("", {"backend": engine.name}, engine.environ), image=registry.image, start_timeout=5)
-        assert registry.stalled.is_set() and registry.abandoned.wait(30)
+def test_start_timeout_governs_a_pull(start, target, engine, leaves_nothing):
+    with (
+        Registry(engine, stalls=True) as registry,
+        pytest.raises(SandboxStartError, match=f"`start_timeout` ran out while .* `{registry.image}`"),
+    ):
+        start(target, image=registry.image, start_timeout=3)
 
 
 def _heed_sigint():

@@ -191,7 +191,9 @@ class PrivatePodman(PrivateEngine):
         (folder / "registries.conf").write_text('[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n')
         Path(self.program).write_text(
             "#!/bin/sh\n"
-            f'case $1 in create|build) verb=$1; shift; set -- $verb --cgroup-parent={self.cgroup} "$@";; esac\n'
+            f'if [ $1 = create ]; then shift; set -- create --cgroup-parent={self.cgroup} "$@"; fi\n'
+            # A build runs in the very cgroup that it is given, which must then have no children.
+            f'if [ $1 = build ]; then shift; set -- build --cgroup-parent={self.cgroup}/build-$$ "$@"; fi\n'
             f"export CONTAINERS_CONF={folder}/containers.conf CONTAINERS_STORAGE_CONF={folder}/storage.conf\n"
             f"unset CONTAINER_HOST; export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf\n"
             f"""exec {shlex.join(self.inside)} sh -c 'cd "$0" && exec podman "$@"' "$PWD" "$@"\n"""
