@@ -1,0 +1,99 @@
+"""What the proxy takes from the host: pip's indexes, the upstream proxy, and certificate authorities."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sandbox_kernels.errors import SandboxError, SettingsError
+from sandbox_kernels.network import indexes, trust
+from sandbox_kernels.network.upstream import Upstreams
+from sandbox_kernels.settings import hosts
+from tests.network import rig
+
+_WHAT_PIP_USES = """
+from pip._internal.commands import create_command
+options, _ = create_command("install").parse_args([])
+print([options.index_url, *options.extra_index_urls, *options.find_links])
+"""
+
+
+def find():
+    return indexes.find(lambda path: False)
+
+
+def sites():
+    return [hosts.authority(each.host, *each.ports) for each in find().entries]
+
+
+def test_pip_stands_for_the_default_index_and_its_files():
+    assert sites() == [url.split("/")[2] + ":443" for url in (indexes.DEFAULT_INDEX, indexes.DEFAULT_FILES)]
+
+
+def test_pip_stands_for_what_pip_itself_would_use(home, monkeypatch):
+    monkeypatch.delenv("PIP_CONFIG_FILE")
+    (home / ".pip").mkdir()
+    (home / ".config/pip").mkdir(parents=True)
+    (home / ".pip/pip.conf").write_text(
+        "[install]\nindex_url = https://install.example:8443/simple\n[global]\nfind-links = http://old.example/"
+    )
+    (home / ".config/pip/pip.conf").write_text(
+        "[global]\nindex-url = https://global.example/\nfind-links = http://links.example/\n"
+        "extra-index-url =\n  https://file.example/\n[download]\nindex-url = https://download.example/"
+    )
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://one.example/a http://[2001:db8::1]:81/b")
+    assert sites() == ["install.example:8443", "one.example:443", "[2001:db8::1]:81", "links.example:80"]
+    printed = subprocess.check_output([sys.executable, "-c", _WHAT_PIP_USES], text=True)
+    ours = " ".join(
+        find().variables[f"PIP_{name}"] for name in ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
+    )
+    assert ours.split() == ast.literal_eval(printed)
+
+
+def test_credentials_and_local_folders_are_left_out(monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "https://secret:secret@x@mirror.example/simple?token=secret")
+    monkeypatch.setenv("PIP_FIND_LINKS", "/secret file:///secret")
+    assert find().variables["PIP_INDEX_URL"] == "https://mirror.example/simple"
+    assert "secret" not in repr(find())
+
+
+def test_no_index_stands_for_no_host(monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "true")
+    assert sites() == []
+
+
+@pytest.mark.parametrize("text", ["index-url = secret", "[global]\nindex-url = https://a:secret/"])
+def test_a_broken_configuration_is_an_error_that_quotes_nothing(tmp_path, monkeypatch, text):
+    (tmp_path / "pip.conf").write_text(text)
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    with pytest.raises(SettingsError, match="@pip") as error:
+        find()
+    assert "secret" not in str(error.value)
+
+
+def test_a_configuration_that_a_cell_can_write_is_not_obeyed(start, workspace):
+    (file := workspace / "index.ini").write_text("[global]\nno-index = 1")
+    settings = {"allow_hosts": "@pip", "environ": {"PIP_CONFIG_FILE": str(file)}}
+    with pytest.raises(SandboxError, match="which a cell can write"):
+        start(**settings)
+    assert start(**settings, protect=[file]).value("import os\nos.environ['PIP_NO_INDEX']") == "1"
+
+
+def test_a_proxy_that_cannot_be_used_is_an_error_and_not_skipped(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks5://user:secret@proxy.example")
+    with pytest.raises(SettingsError, match="all_proxy") as error:
+        Upstreams({})
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("variable", [*trust.VARIABLES, "SSL_CERT_DIR"])
+def test_the_bundle_has_the_hosts_authority_and_no_key(tmp_path, monkeypatch, variable):
+    _, both = rig.private_authority(tmp_path / "ca")
+    certificate = both.with_name("ca.pem").read_text()
+    assert certificate not in trust.bundle()
+    os.link(both, both.with_name("0123abcd.0"))
+    monkeypatch.setenv(variable, str(both.parent if variable == "SSL_CERT_DIR" else both))
+    assert certificate in trust.bundle()
+    assert "PRIVATE" in both.read_text() and "PRIVATE" not in trust.bundle()
