@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ..errors import SandboxStartError
-from ..images.vm import boot_files, programs
+from ..images.vm import boot_files, cpio, programs
 from ..linux import cgroups
 from ..linux.launcher import memory_file
 from ..linux.limiter import Limiter
@@ -167,7 +167,7 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
         connection = shares.serve(tag, plan.mounts, launch.folder, processes)
         command.add_helper(tag, connection, f"vhost-user-fs-device,tag={tag}")
     door = held.enter_context(closing(_add_vsock(command, transport, launch, processes)))
-    ramdisk = memory_file(initramfs.build(plan, shape, door, image_env))
+    ramdisk = memory_file(cpio.whole_pages(initramfs.build(plan, shape, door, image_env)))
     inherited.callback(os.close, ramdisk)
     command.add("-initrd", f"/proc/self/fd/{command.inherit(ramdisk)}")
 

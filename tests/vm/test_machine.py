@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +16,15 @@ import pytest
 
 from sandbox_kernels.backends.base import Launch
 from sandbox_kernels.backends.qemu import BACKEND
-from sandbox_kernels.backends.vm import accelerators, initramfs
+from sandbox_kernels.backends.vm import accelerators, initramfs, shares
 from sandbox_kernels.backends.vm.monitor import Patience
 from sandbox_kernels.errors import SandboxStartError
 from sandbox_kernels.guest.vm import view
-from sandbox_kernels.images.vm import cpio
+from sandbox_kernels.images.vm import boot_files, cpio, programs
 from sandbox_kernels.plan import Account
 from sandbox_kernels.settings import Settings
 from sandbox_kernels.workspace import prepare
+from tests.support.kernel import eventually
 from tests.support.processes import alive, cgroups_named
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("qemu"), pytest.mark.timeout(900)]
@@ -69,6 +71,11 @@ def _boot_files(qemu_backend):
         yield
 
 
+def nearly_whole_pages(data):
+    """The size at which QEMU, unless it is given a padded file, loads an initramfs over the ACPI tables."""
+    return cpio.whole_pages(data + bytes(4))[:-4]
+
+
 @contextmanager
 def rooted_guest(root, **settings):
     """As if a cell had broken into the guest's kernel. Each share also stays mounted, bare and writable."""
@@ -78,9 +85,14 @@ def rooted_guest(root, **settings):
         f"boot/vm/{name}.py": (package / f"{name}.py").read_bytes() + more for name, more in changes.items()
     }
     build, patch = initramfs.build, cpio.archive(files)
-    plan = dataclasses.replace(plan_for(root, **settings), account=Account(0, 0, "root"))
+    plan = plan_for(root, **settings)
+    as_root = dataclasses.replace(plan, account=Account(0, 0, "root"))
+    if "--shared-dir" not in shares._usage(programs.look_for("virtiofsd")):
+        plan = as_root  # The daemon in C makes files for no uid but its own. The one in Rust does for root.
     with pytest.MonkeyPatch.context() as patcher:
-        patcher.setattr(initramfs, "build", lambda *arguments: build(*arguments) + patch)
+        patcher.setattr(
+            initramfs, "build", lambda _, *rest: nearly_whole_pages(build(as_root, *rest) + patch)
+        )
         with started(plan, root.parent) as (instance, launch), instance.connect() as link:
             patcher.undo()
             link.sendall(b"%010d" % len(EVALUATOR) + EVALUATOR)
@@ -138,6 +150,17 @@ def test_the_guest_sees_at_once_what_the_host_wrote(guest, folder):
         assert guest.ask(f"open({str(folder / 'edited')!r}).read()") == text
 
 
+def test_the_cache_of_a_read_only_folder_follows_the_host(guest, folder):
+    edited = folder / "protected" / "edited"
+    read = f"error(lambda: os.stat({str(edited)!r})) or open({str(edited)!r}).read()"
+    for text in ("one", "two"):  # In place, and of the same size.
+        edited.write_text(text)
+        assert eventually(lambda text=text: guest.ask(read) == text, 30)
+    assert "edited" in guest.ask(f"os.listdir({str(edited.parent)!r})")
+    edited.with_name("added").touch()
+    assert eventually(lambda: "added" in guest.ask(f"os.listdir({str(edited.parent)!r})"), 30)
+
+
 def test_root_in_the_guest_cannot_outgrow_its_disk_or_ram(guest):
     assert guest.ask("error(lambda: write('/tmp/big', bytes(9 << 20), 'wb'))") == "ENOSPC"
     assert guest.ask("os.unlink('/tmp/big') or os.sysconf('SC_PHYS_PAGES') * 4096") < 256 << 20
@@ -179,8 +202,13 @@ def test_emulation_is_reported_as_such(guest):
     assert guest.instance.isolation.startswith("emulation")
 
 
-def test_a_panic_ends_one_of_two_machines(guest, workspace):
-    with rooted_guest(workspace) as other:
+def test_a_second_machine_boots_the_users_own_files_and_its_panic_ends_it_alone(
+    guest, workspace, monkeypatch
+):
+    own = shutil.copytree(boot_files.current(), workspace.with_name("own, boot files"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(workspace.with_name("empty cache")))
+    settings = {f"guest_{name}": str(own / name) for name in ("kernel", "initramfs")}
+    with rooted_guest(workspace, **settings) as other:
         other.link.sendall(b"write('/proc/sysrq-trigger', 'c')\n")
         ending = other.instance.wait()
     assert ending.detail.startswith("The microVM's Linux kernel panicked.")

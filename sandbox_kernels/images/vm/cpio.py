@@ -20,6 +20,15 @@ def padded(data: bytes) -> bytes:
     return data + bytes(-len(data) % 4)
 
 
+def whole_pages(data: bytes) -> bytes:
+    """A whole initramfs, made safe for QEMU's `microvm`.
+
+    QEMU loads it at the last page boundary from which it ends short of the top of RAM, where the firmware has
+    put the ACPI tables. At this size it leaves them a full page. At others the guest may hang as it boots.
+    """
+    return data + bytes(-len(data) % 4096)
+
+
 def _entry(name: str, mode: int, data: bytes = b"") -> bytes:
     path = name.encode() + b"\0"
     # inode, mode, uid, gid, links, time, size, two device numbers in two halves each, name size, checksum
