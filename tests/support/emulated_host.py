@@ -26,7 +26,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 
 _TESTER = Account(1000, 1000, "tester")
 _MODULES = ("virtio_mmio", "virtiofs", "virtio_rng", "kvm_amd", "vhost_vsock")
-_ARGUMENTS = "console=ttyS0 quiet reboot=t panic=-1 no_timer_check mitigations=off"
+_CLOCK = "tsc=reliable tsc_early_khz=1000000"
 
 
 def run(script, cache, results, timeout):
@@ -47,15 +47,18 @@ def run(script, cache, results, timeout):
     }
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (work / "initramfs").write_bytes(_drivers(cache) + cpio.archive(files))
+        (work / "initramfs").write_bytes(cpio.whole_pages(_drivers(cache) + cpio.archive(files)))
         shape = Shape(Limits(memory=2 << 30, cpus=1))
         limits = dataclasses.replace(shape.host_limits(), cpus=None)
         processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
         stack.callback(processes.destroy)
         command = qemu._Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
         command.add_processor("tcg", shape)
-        command.add("-cpu", "max,la57=off")  # With AMD's virtualisation, which a sandbox does not get.
-        command.add("-append", _ARGUMENTS + qemu._emulated_clock())
+        command.add("-cpu", qemu._EMULATED_CPU)  # With AMD's virtualisation, which a sandbox does not get.
+        # Its clock counts instructions, one to a nanosecond. By the real clock, on a busy machine, its
+        # timeouts would run out, and a guest nested in it would do little but take timer interrupts.
+        command.add("-icount", "shift=0")
+        command.add("-append", f"{qemu._KERNEL_ARGUMENTS}{qemu._EMULATED_ARGUMENTS} {_CLOCK}")
         command.add("-kernel", command.show("kernel", (builds / boot_files.KERNEL).resolve()))
         command.add("-initrd", command.show("initramfs", work / "initramfs"))
         connection = shares.serve(shares.CACHED, mounts, work, processes)

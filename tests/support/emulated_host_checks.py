@@ -22,7 +22,9 @@ for _ in range(100):
     _thread.start_new_thread(lambda: hold.acquire() and hold.release(), ())
     started += 1
 """
-GREED = "held = [b'x' * (20 << 20) for _ in range(20)]"
+GREED = "held = [b'x' * (20 << 20) for _ in range(10)]"
+KERNEL = Path(__file__).with_name("emulated_host_kernel.py").read_text()
+SETTINGS = {"policy": "off", "command": ["python", "kernel.py", "{connection_file}"]}
 
 
 def cgroup_of(process):
@@ -37,8 +39,8 @@ def descendant(kernel, name):
 
 
 def bubblewrap_limits():
-    target = Target("bubblewrap", {"policy": "off", "start_timeout": 900}, slowness=15)
-    with Kernel(Path.home() / "work", target, memory="160M", pids=48) as kernel:
+    target = Target("bubblewrap", SETTINGS | {"start_timeout": 900}, slowness=15)
+    with Kernel(Path.home() / "work", target, memory="64M", pids=48) as kernel:
         cgroup = cgroup_of(descendant(kernel, "bwrap"))
         found = {"limits": kernel.status()["limits"], "cgroup": str(cgroup)}
         found["process table"] = kernel.run(SPAWN).stderr
@@ -51,7 +53,7 @@ def kvm():
     boot_files.current().parent.mkdir(parents=True)
     boot_files.current().symlink_to("/boot-files")
     # Nested in an emulator, KVM is slow enough to be taken for broken.
-    target = Target("qemu", {"backend": "qemu", "policy": "off", "start_timeout": 9000}, slowness=15)
+    target = Target("qemu", SETTINGS | {"backend": "qemu", "start_timeout": 9000}, slowness=15)
     with Kernel(Path.home() / "work", target, memory="300M", cpus=1) as kernel:
         vmm = descendant(kernel, "qemu")
         held = [str(link.readlink()) for link in Path(f"/proc/{vmm.pid}/fd").iterdir()]
@@ -86,6 +88,7 @@ def main():
         "This is not the emulated host."
     )
     Path.home().joinpath("work").mkdir(exist_ok=True)
+    Path.home().joinpath("work/kernel.py").write_text(KERNEL)
     checks = {
         "delegated": bubblewrap_limits,
         "scope": bubblewrap_limits,

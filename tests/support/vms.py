@@ -19,6 +19,16 @@ import ipykernel.kernelapp, ipykernel.debugger, IPython.core.completer, jedi, pa
 import matplotlib_inline.backend_inline, ipywidgets, joblib, sandbox_kernels.provisioner
 """
 
+# The debugger is a large part of ipykernel's start, and a first full traceback takes longer than an interrupt
+# may. The notebook tests run the default command.
+_LEAN_IPYKERNEL = [
+    "python",
+    "-c",
+    "import sys; sys.modules['debugpy'] = None; del sys.path[0]\n"
+    "from ipykernel import kernelapp; kernelapp.launch_new_instance()",
+    *("-f", "{connection_file}", "--InteractiveShell.xmode=Minimal", "--HistoryManager.enabled=False"),
+]
+
 
 def need(*names):
     for name in names:
@@ -44,5 +54,5 @@ def vm_cache():
 @pytest.fixture(scope="session")
 def qemu_backend(vm_cache):
     need("vhost-device-vsock")
-    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix"}
-    return Target("qemu", settings=settings, environ={"XDG_CACHE_HOME": str(vm_cache)}, slowness=10)
+    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix", "cpus": 1, "command": _LEAN_IPYKERNEL}
+    return Target("qemu", settings=settings, environ={"XDG_CACHE_HOME": str(vm_cache)}, slowness=5)

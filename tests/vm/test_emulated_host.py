@@ -28,7 +28,7 @@ def as_tester(*checks, delegate):
 def findings(vm_cache, tmp_path_factory):
     need("systemd-run", "dbus-daemon")
     results = tmp_path_factory.mktemp("results")
-    script = [as_tester("delegated", delegate="yes"), as_tester("scope", "vhost", "kvm", delegate="no")]
+    script = [as_tester("kvm", "vhost", "scope", delegate="no"), as_tester("delegated", delegate="yes")]
     console = emulated_host.run(" </dev/null\n".join([*script, ""]), vm_cache, results, timeout=1200)
 
     def read(name):

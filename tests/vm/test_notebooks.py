@@ -7,6 +7,7 @@ import platform
 import nbformat
 import psutil
 import pytest
+from jupyter_client.session import Session
 from nbclient import NotebookClient
 
 from sandbox_kernels import locations
@@ -23,9 +24,13 @@ CELLS = [
 
 def check_notebook(kernel):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in CELLS])
-    client = NotebookClient(notebook, km=kernel.manager, startup_timeout=int(kernel.patience))
-    client.execute()
-    client.kc.stop_channels()
+    client = NotebookClient(notebook, km=kernel.manager, timeout=int(kernel.patience))
+    # The manager's clients all have one identity, so another of them would take the first one's replies.
+    client.kc = kernel.connect(session=Session(key=kernel.manager.session.key))
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
     table, plot, _, facts = (cell.outputs[-1] if cell.outputs else None for cell in notebook.cells)
     assert "<td>16</td>" in table.data["text/html"]
     assert plot.data["image/png"].startswith("iVBOR")
@@ -38,7 +43,7 @@ def check_notebook(kernel):
 
 @pytest.mark.xdist_group("qemu")
 def test_the_hosts_environment_and_then_a_hang(start, qemu_backend):
-    kernel = start(qemu_backend, memory="1G", cpus=1)
+    kernel = start(qemu_backend, memory="1G", command=None)
     check_notebook(kernel)
 
     status = kernel.status()
@@ -56,11 +61,14 @@ def test_the_hosts_environment_and_then_a_hang(start, qemu_backend):
 @pytest.mark.root
 @pytest.mark.xdist_group("docker")  # To share that group's engine and image.
 def test_an_image(start, qemu_backend, python_image, vm_cache):
-    kernel = start(qemu_backend, environ=python_image.environ, **python_image.settings, cpus=1, disk="64M")
+    kernel = start(
+        qemu_backend, environ=python_image.environ, **python_image.settings, command=None, disk="64M"
+    )
     check_notebook(kernel)
 
     assert kernel.value(f"import os, pwd\nos.path.exists({__file__!r})") is False
     assert kernel.value("pwd.getpwuid(os.getuid()).pw_dir == os.path.expanduser('~')") is True
+    assert kernel.value("socket.gethostbyname('localhost')") == "127.0.0.1"
     fill = "with open('/var/tmp/big', 'wb') as file: file.write(bytes({} << 20))"
     assert kernel.run(fill.format(1)).status == "ok"
     assert "No space left" in kernel.run(fill.format(65)).evalue
