@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from docker.errors import APIError, DockerException, NotFound
 
 from ..errors import SandboxStartError
+from ..images.oci import discovery
 from ..images.oci.docker import LOST, DockerEngine, reason
 from ..images.oci.engine import LABEL
 from ..text import one_line
@@ -61,9 +62,7 @@ class DockerDriver:
         maps_root = self._has_option("rootless") or (is_desktop and "microsoft" not in platform.release())
         return Traits(
             kernel_is_ours=on_linux and is_socket and info.get("KernelVersion") == platform.release(),
-            sees_our_files=is_socket
-            or url.scheme == "npipe"
-            or url.hostname in ("localhost", "127.0.0.1", "::1"),
+            sees_our_files=_is_near(self.engine.url),
             caller_is_root_inside=on_linux and maps_root,
             can_limit=frozenset(name for name, flag in _LIMIT_SUPPORT.items() if info.get(flag)),
             cpus=info.get("NCPU"),
@@ -194,7 +193,8 @@ class DockerDriver:
         with contextlib.suppress(DockerException, AttributeError, ValueError, *LOST):
             for event in self._events:
                 seen[event["Action"]] = event["Actor"]["Attributes"]
-                if "destroy" in seen:
+                # Word of the memory limit can come after the death, so wait on unless the cause is known.
+                if "destroy" in seen or ("die" in seen and seen.keys() & {"kill", "oom"}):
                     break
         if self._output:
             self._output.join(2)
@@ -255,4 +255,16 @@ def _plain(attached: Any) -> socket.socket:
     return inner
 
 
-BACKEND = ContainerBackend("docker", DockerDriver)
+def _is_near(address: str) -> bool:
+    url = urlsplit(address)
+    return url.scheme.endswith(("unix", "npipe")) or url.hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def _can_mount() -> bool:
+    try:
+        return _is_near(discovery.options_for(discovery.locate())["base_url"])
+    except Exception:  # Starting will say what is wrong with the address.
+        return True
+
+
+BACKEND = ContainerBackend("docker", DockerDriver, _can_mount)

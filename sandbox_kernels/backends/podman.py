@@ -208,4 +208,11 @@ def _through_pipes(
     return client
 
 
-BACKEND = ContainerBackend("podman", PodmanDriver)
+def _can_mount() -> bool:
+    if sys.platform != "linux":
+        return True
+    url = os.environ.get("CONTAINER_HOST")
+    return url.startswith("unix:") if url else not os.environ.get("CONTAINER_CONNECTION")
+
+
+BACKEND = ContainerBackend("podman", PodmanDriver, _can_mount)

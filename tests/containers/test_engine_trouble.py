@@ -8,7 +8,7 @@ import socket
 import psutil
 import pytest
 
-from sandbox_kernels import SandboxStartError
+from sandbox_kernels import SandboxStartError, backends
 from sandbox_kernels.control import reap_leftovers
 from sandbox_kernels.images import oci
 from tests.support.kernel import eventually
@@ -68,6 +68,13 @@ def _root_folder():
     engine = oci.connect("docker")
     engine.close()
     return engine.info["DockerRootDir"]
+
+
+@pytest.mark.parametrize(("backend", "variable"), [("docker", "DOCKER_HOST"), ("podman", "CONTAINER_HOST")])
+def test_the_address_tells_whether_files_can_be_mounted(monkeypatch, backend, variable):
+    assert backends.load(backend).can_mount()
+    monkeypatch.setenv(variable, "ssh://engine.invalid")
+    assert not backends.load(backend).can_mount()
 
 
 def test_auto_falls_back_to_podman(podman_engine, monkeypatch):

@@ -29,8 +29,12 @@ _GVISOR_OWN_TASKS = 512
 class ContainerBackend:
     runs_host_environment = False
 
-    def __init__(self, name: str, connect: Callable[[Mapping[str, str] | None], Driver]) -> None:
+    def __init__(
+        self, name: str, connect: Callable[[Mapping[str, str] | None], Driver], can_mount: Callable[[], bool]
+    ) -> None:
+        """`can_mount` says, without connecting, whether the engine sees this machine's files."""
         self.name = name
+        self.can_mount = can_mount
         self._connect = connect
 
     def fetch(self, image: str | None, progress: Callable[[str], None]) -> None:

@@ -22,11 +22,11 @@ def arrange(plan: Plan, traits: Traits, uid: int, gid: int) -> list[Mount]:
         if shared := next((mount for mount in plan.mounts if mount.kind in FROM_HOST), None):
             raise SandboxStartError(
                 f"The engine runs on another machine, so it cannot mount {one_line(shared.source)}. Set "
-                "`workspace_mode` to `discard` or `empty`, with no `mounts` or `protect`, or use a local engine."
+                "`workspace_mode` to `copy`, `discard` or `empty`, with no `mounts`, or use a local engine."
             )
         return [Mount("scratch", SCRATCH), *(mount for mount in plan.mounts if mount.kind == "scratch")]
     topmost: dict[str, Mount] = {}
-    for mount in (Mount("scratch", SCRATCH), *_generated(plan.account.name, uid, gid), *plan.mounts):
+    for mount in (Mount("scratch", SCRATCH), *_generated(plan, uid, gid), *plan.mounts):
         if mount.kind in FROM_HOST:
             _check_source(mount.source)
         if _has_mount_point(mount, _holder(mount.target, topmost)):
@@ -70,15 +70,16 @@ def binds(mounts: list[Mount], folder: Path, staged: dict[str, str]) -> tuple[Bi
     return tuple(found.values())
 
 
-def _generated(name: str, uid: int, gid: int) -> list[Mount]:
+def _generated(plan: Plan, uid: int, gid: int) -> list[Mount]:
     """The image does not know our user, and the engines would copy the host's name servers and hosts."""
+    name = plan.account.name
     users = (
         f"{name}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n"
     )
     return [
         Mount("text", "/etc/passwd", users),
         Mount("text", "/etc/group", f"{name}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n"),
-        Mount("text", "/etc/hosts", f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"),
+        Mount("text", "/etc/hosts", f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{plan.hosts}"),
         Mount("text", "/etc/resolv.conf", ""),
     ]
 

@@ -39,7 +39,7 @@ def connect(address: Mapping[str, str]) -> tuple[docker.APIClient, str]:
     """A client that has had an answer from the engine, and the engine's URL."""
     url = address.get("DOCKER_HOST", "")
     try:
-        options = _options(address)
+        options = options_for(address)
         url = options["base_url"]
         api = docker.APIClient(**options, timeout=_FIRST_ANSWER_SECONDS, use_ssh_client=True)
     except SandboxStartError:
@@ -50,7 +50,8 @@ def connect(address: Mapping[str, str]) -> tuple[docker.APIClient, str]:
     return api, url
 
 
-def _options(address: Mapping[str, str]) -> dict[str, Any]:
+def options_for(address: Mapping[str, str]) -> dict[str, Any]:
+    """The SDK's arguments, `base_url` among them."""
     if "DOCKER_HOST" in address:
         return dict(kwargs_from_env(dict(address)))
     name = address["DOCKER_CONTEXT"]
