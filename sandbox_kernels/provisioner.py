@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from jupyter_client.manager import KernelManager
 
 _WAIT_INTERVAL = 0.05
+_ANSWER_SECONDS = 2.0
+_STOP_SECONDS = 60.0
 _BASE_KEYWORDS = ("kernel_id", "kernel_spec", "parent", "config", "log")
 
 
@@ -85,9 +87,12 @@ class SandboxProvisioner(KernelProvisionerBase):
         if not self._holding or self._gateway is None:
             return 0
         try:
-            exit_status: int | None = (await self._gateway.client.call("status"))["exit_status"]
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                exit_status: int | None = (await self._gateway.client.call("status"))["exit_status"]
         except GatewayGone:
             return 1
+        except TimeoutError:
+            return None
         return exit_status
 
     async def wait(self) -> int | None:
@@ -135,9 +140,16 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def _tell(self, op: str, **args: object) -> None:
         """The manager also signals and kills a kernel that is dead, and skips its clean-up if that raises."""
-        if self._gateway is not None and self.connection_info:
+        gateway = self._gateway
+        if gateway is None or not self.connection_info:
+            return
+        try:
             with contextlib.suppress(GatewayGone):
-                await self._gateway.client.call(op, **args)
+                async with asyncio.timeout(_STOP_SECONDS if op == "stop" else _ANSWER_SECONDS):
+                    await gateway.client.call(op, **args)
+        except TimeoutError:  # A busy gateway still finds the order later.
+            if op == "stop":
+                gateway.kill()
 
     async def _close_gateway(self) -> None:
         gateway, self._gateway = self._gateway, None

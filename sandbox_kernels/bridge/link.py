@@ -16,9 +16,7 @@ AGENT = "agent"
 """JSON: the host's orders one way, and the agent's reports the other."""
 LOG = "log"
 """What the kernel's process prints."""
-SEED = "seed"
-"""Files for the workspace, sent before the kernel starts."""
-CHANNELS = (AGENT, *JUPYTER_CHANNELS, LOG, SEED)
+CHANNELS = (AGENT, *JUPYTER_CHANNELS, LOG)
 
 _READ_SIZE = 256 << 10
 

@@ -74,6 +74,11 @@ class GatewayProcess:
         finally:
             self._release()
 
+    def kill(self) -> None:
+        """For a gateway that is stuck. Its sandbox dies with it."""
+        self._process.kill()
+        self._process.wait()
+
     def _exchange(self, line: bytes) -> bytes:
         assert self._process.stdin is not None and self._process.stdout is not None
         with contextlib.suppress(OSError, ValueError), self._process.stdout as lines:

@@ -27,8 +27,10 @@ Outgoing = list[tuple[str, Message]]
 
 INTERRUPT_GRACE = 3.0
 """Seconds that a cell has to react to the interrupt after its timeout."""
-IDLE_GRACE = 2.0
-"""Seconds of silence after the reply, past which the kernel's idle status is taken to be lost."""
+IDLE_GRACE = 60.0
+"""Seconds of silence after the reply, past which the idle status is taken to be lost. A reply overtakes output."""
+REPLY_GRACE = 10.0
+"""The same for the reply, after the idle status. ipykernel sends none if an interrupt hits its own code."""
 RUN_ALL_GRACE = 0.05
 """Seconds that a refusal with no stub waits, so that cells sent with it arrive in time to be aborted."""
 
@@ -136,7 +138,11 @@ class Cell:
         if not self.in_kernel:
             self.failure = failures.died("Files were still on their way after `cell_timeout`.")
             return Overdue.KILL
-        if "reply" not in self._awaited or self._timeout is None:
+        if self.phase is Phase.SETTLING or self._timeout is None:
+            if self.reply is None:
+                self.failure = self.failure or failures.no_reply()
+            elif "idle" in self._awaited:
+                self.notices.append("The kernel did not say that this cell's output was complete.")
             self._awaited.clear()
             return None
         if self._interrupted:
@@ -160,12 +166,14 @@ class Cell:
                 )
             self.reply = reply
             self._received("reply", IDLE_GRACE)
+            self._note_activity()
 
     def on_output(self, message: Message) -> list[Message]:
         """Take a status, an `execute_input` or an output from the kernel, and give what to publish."""
         if message.type == "status":
             if message.brief.get("execution_state") == "idle":
-                self._received("idle", None)
+                if "idle" in self._awaited:
+                    self._received("idle", REPLY_GRACE)
                 return []
             return [message] if message.size < 4096 and self._first("busy") else []
         if message.type == "execute_input":
@@ -201,8 +209,6 @@ class Cell:
     def finish(self, last_count: int) -> Outgoing:
         """All that remains to be sent: whatever the kernel left out, the error, the reply and the idle."""
         self.phase = Phase.REPLIED
-        if self.reply is not None and self.reply.brief.get("status") == "aborted":
-            self.failure = None
         if self.failure is None and self.reply is not None:
             published, reply = self._take_notices(), self.reply
         elif self.failure is None:
@@ -261,11 +267,10 @@ class Cell:
         self._shown.add(what)
         return is_first
 
-    def _received(self, what: str, grace: float | None) -> None:
+    def _received(self, what: str, grace: float) -> None:
         self.phase = Phase.SETTLING
         self._awaited.discard(what)
-        if grace is not None:
-            self.due = self._clock() + grace
+        self.due = self._clock() + grace
 
     def _note_activity(self) -> None:
         """The idle status may be far behind the reply, at the end of much output; but not behind the timeout."""

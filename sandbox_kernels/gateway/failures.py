@@ -92,6 +92,12 @@ def attendant_failed(problem: SandboxError, *, ran: bool) -> Failure:
     return Failure("SandboxError", f"{what} {printable(str(problem))} {KEPT}")
 
 
+def no_reply() -> Failure:
+    return Failure(
+        "SandboxError", f"The kernel went idle without a reply, as an interrupt can make it. {KEPT}"
+    )
+
+
 def oversized_reply(limit: int) -> Failure:
     summary = (
         f"The kernel's reply was larger than {format_size(limit)} (see the `max_output` setting). {KEPT}"

@@ -20,7 +20,7 @@ from .endpoint import Answer, Endpoint, Handover
 from .kernel import Kernel
 from .loop import Loop
 from .staff import Staff
-from .wire import Json, Malformed, Message
+from .wire import Json, Malformed, Message, status
 
 _MAX_HELD = 10_000
 
@@ -175,6 +175,8 @@ class Gateway:
             reason = str(problem) if isinstance(problem, Inadmissible) else f"The sandbox got {problem}."
             if (reply := admission.refusal(message, "SandboxError", reason)) is not None:
                 self.clients.send(channel, reply)
+                for state in ("busy", "idle") if channel == "shell" else ():
+                    self.clients.send("iopub", status(state, message))
         else:
             self._route(channel, request)
 

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from ..bridge.link import CHANNELS, SEED, Link
+from ..bridge.link import CHANNELS, Link
 from ..bridge.packets import SMALL_PART, Packet
-from ..bridge.session import WINDOW, BridgeError
-from ..errors import SandboxError
+from ..bridge.session import BridgeError
 from ..guest import bundle
 from .budget import message_limit, reply_limit
 from .loop import Loop
-from .wire import Json, Malformed, dumps
+from .wire import Malformed
+
+_TURN = 0.05
+"""Seconds after which a guest's packets make way for the loop's other work."""
+
+log = logging.getLogger(__name__)
 
 
 class GuestLink:
@@ -38,7 +45,7 @@ class GuestLink:
         self.is_open = True
         self._loop = loop
         self._socket = connection
-        self._seed: Iterator[tuple[Json, bytes]] | None = None
+        self._unhandled: deque[tuple[str, Packet]] = deque()
         self._received = received
         self._closed = closed
         connection.setblocking(False)
@@ -66,11 +73,6 @@ class GuestLink:
         if self.is_open:
             self._link.send(channel, parts)
             self._flush()
-
-    def release(self, seed: Iterable[tuple[Json, bytes]]) -> None:
-        """Let an agent that was told to hold its kernel start it, once it has written these files."""
-        self._seed = iter(seed)
-        self._flush()
 
     def hold(self, held: bool) -> None:
         """While held, nothing is read, so that what the guest sends waits in the guest."""
@@ -101,31 +103,30 @@ class GuestLink:
     def _on_ready(self) -> None:
         problem = None
         try:
-            for channel, packet in () if self._held else self._link.receive():
-                if self.is_open:
-                    self._received(channel, packet)
-            self._send_seed()
+            self._take_turn()
         except (BridgeError, Malformed) as error:
             problem = f"The sandbox broke the protocol and was killed: it sent {error}."
         except RecursionError:
             problem = "The sandbox broke the protocol and was killed: it sent JSON that is nested too deep."
-        except SandboxError as error:
-            problem = str(error)
+        except Exception as error:
+            log.exception("A message from the sandbox could not be handled.")
+            problem = f"The gateway met a {type(error).__name__} in a message from the sandbox: see its log."
         if self.is_open and (problem or self._link.closed):
             self.close()
             self._closed(problem)
         else:
             self._flush()
 
-    def _send_seed(self) -> None:
-        while self._seed is not None and self._link.backlog(SEED) < WINDOW:
-            record, data = next(self._seed, ({"op": "end"}, b""))
-            self._link.send(SEED, [dumps(record), data])
-            if record["op"] == "end":
-                self._seed = None
+    def _take_turn(self) -> None:
+        if self.is_open and not (self._held or self._unhandled):
+            self._unhandled += self._link.receive()
+        until = time.monotonic() + _TURN
+        while self._unhandled and self.is_open and not self._held and time.monotonic() < until:
+            self._received(*self._unhandled.popleft())
 
     def _flush(self) -> None:
         if not self.is_open:
             return
-        more = self._link.flush() or (self._seed is not None and self._link.backlog(SEED) < WINDOW)
+        more = self._link.flush()
+        self._loop.schedule(self._on_ready, 0 if self._unhandled and not self._held else None)
         self._loop.watch(self._socket.fileno(), self._on_ready, read=not self._held, write=more)

@@ -49,6 +49,7 @@ class Relay:
         self._settings: Settings = sandbox.request.settings
         self._scheduler = Scheduler()
         self._outbound = Outbound(self._settings)
+        self._advancing = False
         self._rate = RateBudget(self._settings.max_output, self._clock)
         self._unanswered: dict[tuple[str, Key], deque[Message]] = {}
         self._statuses_owed = 0
@@ -136,13 +137,15 @@ class Relay:
         return failures.oversized_reply(reply_limit(self._settings.max_output))
 
     def _advance(self) -> None:
-        if self._sandbox.ending:
+        if self._sandbox.ending or self._advancing:
             return
+        self._advancing = True
         for item in self._scheduler.take_ready():
             if isinstance(item, Cell):
                 self._prepare(item)
             else:
                 self._forward("shell", item)
+        self._advancing = False
         self._set_timer()
 
     def _prepare(self, cell: Cell) -> None:
@@ -166,7 +169,7 @@ class Relay:
         self._last_route = cell.request.route
         if message is not None:
             self._sandbox.send("shell", message)
-        self._set_timer()
+        self._advance()
 
     def _forward(self, channel: str, request: Message) -> None:
         if request.type.endswith("_request"):
@@ -197,10 +200,15 @@ class Relay:
             self._clients.send(channel, each)
 
     def _on_input_request(self, message: Message, packet: Packet, cell: Cell | None) -> None:
-        if message.type == "input_request" and packet.whole and self._rate.spend(packet.size):
-            message.route = cell.request.route if cell else self._last_route
-            if message.route:
-                self._clients.send("stdin", message)
+        message.route = cell.request.route if cell else self._last_route
+        self._sandbox.note_stray()  # The client's answer makes up for it.
+        if message.type != "input_request" or not message.route:
+            return
+        if not packet.whole:
+            message = message.replace(
+                content={"prompt": "[sandbox] The prompt is too long to show. ", "password": False}
+            )
+        self._clients.send("stdin", message)
 
     def _on_published(self, message: Message, packet: Packet, cell: Cell | None) -> None:
         if message.type not in PUBLISHED:

@@ -178,7 +178,7 @@ class Sandbox:
             "scratch": [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")],
             "rlimits": dict(instance.rlimits),
             "services": {each.name: each.options for each in attendants if each.options is not None},
-            "held": bool(jobs) or settings.workspace_mode == "discard",
+            "held": bool(jobs),
         }
         self._link = GuestLink(
             self._loop,
@@ -189,14 +189,14 @@ class Sandbox:
             received=self._received,
             closed=self._link_closed,
         )
-        if config["held"]:
+        if jobs:
             self.attendance.run(jobs, self._release)
 
     def _release(self, problem: SandboxError | None) -> None:
         if problem is not None and not self.ending:
             self.kill(failures.died(str(problem)))
-        elif self._link is not None:
-            self._link.release(self.prepared.seed())
+        else:
+            self.order("start")
 
     def _received(self, channel: str, packet: Packet) -> None:
         if channel in JUPYTER_CHANNELS:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 
-from .cell import Cell
+from .cell import Cell, Phase
 from .wire import Key, Message
 
 
@@ -55,9 +55,8 @@ class Scheduler:
         return cells
 
     def _blocked(self, lane: str, item: Cell | Message) -> bool:
+        ahead = [cell for cell in self.running.values() if self.lane(cell.request) == lane]
         if not isinstance(item, Cell):
-            return False
+            return any(cell.phase < Phase.RUNNING for cell in ahead)
         # The kernel's answers to two cells with one key could not be told apart.
-        return item.request.key in self.running or any(
-            self.lane(cell.request) == lane for cell in self.running.values()
-        )
+        return bool(ahead) or item.request.key in self.running

@@ -79,6 +79,7 @@ class Supervisor:
             spec_env=request.spec_env,
             session=request.session,
             private=request.private,
+            can_mount=getattr(backend, "can_mount", lambda: True)(),
         )
         self._planned(prepared)
         self._folder = self._home / f"{backend.name}-{self.id}"

@@ -13,10 +13,9 @@ from typing import Any
 
 import zmq
 
-from ..bridge.link import AGENT, CHANNELS, LOG, SEED, Link
+from ..bridge.link import AGENT, CHANNELS, LOG, Link
 from . import services, vitals
 from .kernel import Kernel
-from .seed import SeedWriter
 from .sockets import KernelSockets
 
 _LOG_BACKLOG = 1 << 20
@@ -40,7 +39,6 @@ class Relay:
             for listener in each.listeners
         }
         self._scratch = config["scratch"]
-        self._seed = SeedWriter(config["cwd"])
         self._reading, self._writing = link
         self._link = Link(
             partial(os.read, self._reading),
@@ -117,12 +115,8 @@ class Relay:
                 self._kernel.signal(order["name"])
             elif order["op"] == "vitals":
                 self._report("vitals")
-        elif channel == SEED:
-            record = json.loads(parts[0])
-            if record["op"] == "end":
+            elif order["op"] == "start":
                 self._kernel.start()
-            else:
-                self._seed.write(record, parts[1])
         else:
             self._zmq.send(channel, parts)
 

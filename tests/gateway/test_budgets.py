@@ -98,3 +98,18 @@ def test_joblib_and_blas_follow_cpus_and_multiprocessing_works_under_the_default
     assert start(cpus=1).value(code) == [1, 1]
     parallel = "import joblib, math\njoblib.Parallel(2)(joblib.delayed(math.sqrt)(n * n) for n in range(3))"
     assert start().value(parallel) == [0, 1, 2]
+
+
+def test_usage_is_given_against_the_sandboxs_limits(start):
+    kernel = start(memory="700M", cpus=1)
+    usage = kernel.reply(kernel.request("usage_request", {}, "control"), "control")["content"]
+    memory = usage["host_virtual_memory"]
+    assert (memory["total"], usage["cpu_count"]) == (700 << 20, 1) and 0 < memory["used"] < 700 << 20
+
+
+def test_a_prompt_too_long_to_show_still_asks(start):
+    kernel = start()
+    request = kernel.send("print(input('x' * 500_000))", allow_stdin=True)
+    assert "too long" in kernel.client.get_stdin_msg(timeout=kernel.patience)["content"]["prompt"]
+    kernel.client.input("answer")
+    assert kernel.collect(request).stdout == "answer\n"

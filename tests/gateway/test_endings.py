@@ -143,3 +143,14 @@ def test_the_control_endpoint_needs_its_token(start, home, monkeypatch, name):
     with pytest.raises(SandboxError, match="does not know this caller"):
         asyncio.run(ControlClient(client.id, client.address, "guess").call("kill"))
     assert (home / name / "sandbox-kernels" / client.id).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.slow
+def test_a_kernel_that_goes_idle_without_a_reply_goes_on(start):
+    kernel = start(policy="off")
+    lost = kernel.run(
+        "kept, own = 1, get_ipython().kernel\n"
+        "def fail(*_): del own.finish_metadata; raise KeyboardInterrupt\n"
+        "own.finish_metadata = fail"
+    )
+    assert (lost.ename, "without a reply" in lost.evalue, kernel.value("kept")) == ("SandboxError", True, 1)

@@ -139,3 +139,23 @@ def test_each_route_is_in_the_audit_log(start):
     records = [json.loads(line) for line in locations.default_audit_log().read_text().splitlines()]
     cells = [(each["route"], each["code"], each["allowed"]) for each in records if each["event"] == "cell"]
     assert cells == [("execute", "1", True), ("user_expression", "2", True), ("debugger", REFUSED, False)]
+
+
+def test_a_guest_cannot_take_back_a_timeout(start):
+    kernel = start(policy="off", cell_timeout=1)
+    kernel.run(
+        "own = get_ipython().kernel; honest = own.do_execute\n"
+        "async def deny(code, silent, **rest): return await honest(code, silent) | {'status': 'aborted'}\n"
+        "own.do_execute = deny"
+    )
+    assert kernel.run("import time; time.sleep(100)").ename == "CellTimeout"
+
+
+def test_a_client_can_ask_for_a_timeout_of_its_own(start):
+    kernel = start(cell_timeout=1000)
+    message = kernel.client.session.msg(
+        "execute_request", {"code": "import time; time.sleep(100)", "silent": False}
+    )
+    message["metadata"] = {"sandbox": {"timeout": 0.5}}
+    kernel.client.shell_channel.send(message)
+    assert "0.5 s" in kernel.collect(message["header"]["msg_id"]).evalue
