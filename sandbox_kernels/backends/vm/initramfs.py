@@ -55,6 +55,7 @@ def build(plan: Plan, shape: Shape, door: Door, image_env: Mapping[str, str]) ->
         mounts=list(shares.guest_mounts(plan)),
         cgroup=shape.guest_cgroup(),
         seccomp=seccomp.compile_filter(seccomp.RULES).hex(),
+        hosts="" if plan.python else f"127.0.0.1 localhost sandbox\n::1 localhost\n{plan.hosts}",
     )
     source = resources.files(vm)
     files = {

@@ -33,6 +33,8 @@ _INERT = MS_NOSUID | MS_NODEV
 def build(orders: Orders) -> None:
     _add_system()
     _add_account(orders)
+    if orders.hosts:
+        _replace("/etc/hosts", orders.hosts)
     numbers = itertools.count()
     for kind, target, source in orders.mounts:
         if kind == "link":
@@ -79,6 +81,14 @@ def _add_account(orders: Orders) -> None:
             with open(path, "r+", encoding="utf-8", errors="replace") as file:
                 if not any(entry.split(":")[2:3] == [str(number)] for entry in file.readlines()):
                     file.write(line + "\n")
+
+
+def _replace(path: str, text: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if os.path.lexists(path):
+        os.unlink(path)
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
 
 
 def _bind(source: str, target: str, flags: int, orders: Orders) -> None:

@@ -40,3 +40,5 @@ class Orders(NamedTuple):
     """What to write to the files of the agent's cgroup."""
     seccomp: str
     """The agent's filter, in hexadecimal."""
+    hosts: str = ""
+    """The text of an image's /etc/hosts. The host's environment comes with its own."""
