@@ -54,5 +54,6 @@ def vm_cache():
 @pytest.fixture(scope="session")
 def qemu_backend(vm_cache):
     need("vhost-device-vsock")
-    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix", "cpus": 1, "command": _LEAN_IPYKERNEL}
-    return Target("qemu", settings=settings, environ={"XDG_CACHE_HOME": str(vm_cache)}, slowness=5)
+    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix", "command": _LEAN_IPYKERNEL}
+    settings |= {"cpus": 1, "start_timeout": 600}
+    return Target("qemu", settings=settings, environ={"XDG_CACHE_HOME": str(vm_cache)}, slowness=10)
