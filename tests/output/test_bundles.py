@@ -101,11 +101,11 @@ def test_css_keeps_its_other_rules():
 
 
 PIECES = """<svg> <math> <mtext> <table> <style> </style> <p> </p> <a <img <title> </title> <!-- --> <![CDATA[ ]]> > " '
-title=" id=' <script> </script> <textarea> <noscript> </noscript> <mglyph> <foreignObject> &lt; </svg> <form>""".split()
+title=" id=' <script> </script> <textarea> <noscript> </noscript> <mglyph> <foreignObject> &lt; </svg> <form>"""
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.lists(st.sampled_from([*PIECES, " ", " onerror=mark() ", HANDLER]), max_size=14).map("".join))
+@given(st.lists(st.sampled_from([*PIECES.split(), " ", " onerror=mark() ", HANDLER]), max_size=14).map("".join))
 def test_no_arrangement_of_tags_leaves_script(html):
     cleaned = Filter(active_output="strip").html(html)
     for start in [
