@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_core.paths import jupyter_path
 from traitlets import TraitError
 
 from .. import locations
@@ -37,7 +38,11 @@ def locate(name: str) -> str:
     """The folder of a kernelspec that is given by its name or by its path."""
     if os.path.dirname(name):
         return os.path.abspath(os.path.expanduser(name)).removesuffix(os.sep + "kernel.json")
-    known = shipped() | installed()
+    # Jupyter's full search, with its legacy places, imports IPython and ipykernel. That would slow every start.
+    usual = KernelSpecManager(kernel_dirs=jupyter_path("kernels"), ensure_native_kernel=False)
+    known = shipped() | usual.find_kernel_specs()
+    if name.lower() not in known:
+        known |= installed()
     if name.lower() not in known:
         hint = suggestion(name, known) + f" The kernelspecs are: {', '.join(sorted(known))}."
         raise SettingsError(f"There is no kernelspec named `{one_line(name)}`.{hint}")

@@ -8,6 +8,7 @@ import nbformat
 import pytest
 
 from sandbox_kernels import SettingsError
+from sandbox_kernels.client.api import execution
 
 SLEEP = "import time; print('asleep', flush=True); time.sleep(100)"
 
@@ -100,6 +101,15 @@ def test_a_data_frame_is_a_table(box):
         ["k", "j", "v"],
         [["a", "1", "3"], ["a", "2", "4"], ["b<", "1", "5"]],
     )
+
+
+def test_output_that_would_swell_on_the_host_is_left_out(box, monkeypatch):
+    monkeypatch.setattr(execution, "_MOST_VALUES", 1000)
+    cell = box.run(
+        "print(',' * 5000, flush=True); display({'application/json': {'a': [{}] * 5000}}, raw=True)"
+    )
+    assert cell.ok and len(cell.stdout) == 5001 and "left out" in cell.stderr
+    assert [each.output_type for each in cell.outputs] == ["stream", "stream"]
 
 
 def test_usage_and_description(box):

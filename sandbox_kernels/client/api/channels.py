@@ -54,7 +54,7 @@ class Channels:
             await asyncio.sleep(0)  # A flood of output must not starve the caller's other tasks.
         while True:
             for socket in (self._iopub, self._shell):
-                if socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+                if cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
                     with contextlib.suppress(Malformed):
                         return self._signer.open(await socket.recv_multipart(zmq.DONTWAIT))
             if not await self._poller.poll(_QUIET_MS) and not await self._manager.status():

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable
 
 from ...control import GatewayGone
 from ...gateway import failures
-from ...gateway.wire import Malformed, Message
+from ...gateway.admission import OUTPUTS
+from ...gateway.wire import PARSED_WHOLE, Malformed, Message
 from ...policy import Finding, SecurityIssueSeverity
 from . import outputs, wording
 from .channels import Channels
@@ -21,6 +23,12 @@ OnOutput = Callable[[Output], object]
 _NOT_RUN = failures.not_running(failures.Failure("", "")).summary
 _BEGIN_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
+_LONGEST_ERROR = 64_000
+_MOST_VALUES = 2_000_000
+"""JSON values in one cell's messages. Each becomes an object on the host, outside every limit."""
+_FEW_VALUES = 20
+_VALUE_SIZE = 64
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Execution:
@@ -29,7 +37,7 @@ class Execution:
     ) -> None:
         self.code = code
         self.size = 0
-        """Of its outputs, in bytes."""
+        """About how much memory its outputs take."""
         self.over = asyncio.Event()
         """Nobody reads the channels for this cell any more."""
         content = {"code": code, "silent": False, "store_history": True, "user_expressions": {}}
@@ -40,6 +48,8 @@ class Execution:
         self._on_output = on_output
         self._collector = outputs.Collector()
         self._awaited = {"reply", "idle"}
+        self._values = 0
+        self._left_out = False
         self._reply: Json = {}
         self._verdict: Json = {}
         self._begun = asyncio.Event()
@@ -51,7 +61,8 @@ class Execution:
 
     @property
     def ended_kernel(self) -> bool:
-        return bool(self._verdict.get("state_lost") or self._payloads("ask_exit"))
+        exits = any(not each.get("keepkernel") for each in self._payloads("ask_exit"))
+        return exits or bool(self._verdict.get("state_lost"))
 
     @property
     def found_kernel_dead(self) -> bool:
@@ -113,19 +124,32 @@ class Execution:
             return None
         if message.type == "execute_reply":
             self._awaited.discard("reply")
-            self.size += message.size
-            self._reply = message.content
-            self._verdict = message.metadata.get("sandbox") or {}  # Only the gateway can set this.
+            self._reply = message.content if self._afford(message) else message.brief
+            if len(message.parts[2]) <= PARSED_WHOLE:
+                self._verdict = message.metadata.get("sandbox") or {}  # Only the gateway can set this.
         elif message.type == "status":
-            if message.content.get("execution_state") == "idle":
+            if message.brief.get("execution_state") == "idle":
                 self._awaited.discard("idle")
         elif message.type == "execute_input":
             self._begun_at = time.monotonic()
             self._begun.set()
-        elif not message.type.startswith("comm_"):
-            self.size += message.size
+        elif message.type in OUTPUTS and self._afford(message):
             return self._collector.add(message.type, message.content)
+        elif message.type in OUTPUTS and not self._left_out:
+            self._left_out = True
+            self.tell(f"Output was left out: a cell's may hold {_MOST_VALUES:,} JSON values. Use a file.")
         return None
+
+    def _afford(self, message: Message) -> bool:
+        values = _count_values(message.parts[3])
+        if values > _FEW_VALUES:  # Commas in text are none.
+            values = _count_values(_STRING.sub(b"", message.parts[3], _MOST_VALUES))
+        is_small_reply = message.type == "execute_reply" and message.size <= PARSED_WHOLE
+        if self._values + values > _MOST_VALUES and not is_small_reply:
+            return False
+        self._values += values
+        self.size += message.size + values * _VALUE_SIZE
+        return True
 
     def _gateway_gone(self) -> Output | None:
         self._awaited.clear()
@@ -142,13 +166,18 @@ class Execution:
         if self._reply.get("status") == "ok":
             return None
         error = outputs.error_output(self._reply)
-        findings = self._reply["findings"] if self._verdict.get("error") == "PolicyViolation" else []
+        findings = self._reply.get("findings", []) if self._verdict.get("error") == "PolicyViolation" else []
         return CellError(
-            wording.plain(error.ename) or ("Error" if self._reply.get("status") == "error" else "Aborted"),
-            wording.plain(error.evalue),
-            wording.plain("\n".join(error.traceback)),
+            wording.excerpt(error.ename, wording.LEAST_LIMIT)
+            or ("Error" if self._reply.get("status") == "error" else "Aborted"),
+            wording.excerpt(error.evalue, _LONGEST_ERROR),
+            wording.excerpt("\n".join(error.traceback), _LONGEST_ERROR),
             [_finding(each) for each in findings],
         )
+
+
+def _count_values(json: bytes) -> int:
+    return json.count(b",") + json.count(b"[") + json.count(b"{")
 
 
 def _finding(data: Json) -> Finding:

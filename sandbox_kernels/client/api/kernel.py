@@ -124,9 +124,8 @@ class Kernel:
     async def _start(self) -> None:
         await self._end(gently=False)
         try:
-            if self._private is None:
-                self._private = PrivateFolder()
-                self.options.move_into(self._private)
+            self._private = self._private or PrivateFolder()
+            self.options.move_into(self._private)
             await self._manager.start_kernel(cwd=self.options.folder)
             self._channels = Channels(self._manager)
             info = (await self._channels.greet()).get("language_info")

@@ -34,7 +34,7 @@ def serve(connection: socket.socket, workspace: str, home: str) -> None:
             if request["op"] == "read":
                 _read(connection, path, request["offset"], request["size"])
             elif request["op"] == "write":
-                _write(connection, path, incoming)
+                _write(connection, path, incoming, home)
             else:
                 entries = itertools.islice(_entries(path, request["recursive"]), request["most"])
                 listing = json.dumps(list(entries)).encode()
@@ -83,7 +83,7 @@ def _read(connection: socket.socket, path: str, offset: int, most: int) -> None:
         os.close(descriptor)
 
 
-def _write(connection: socket.socket, path: str, incoming: IO[bytes]) -> None:
+def _write(connection: socket.socket, path: str, incoming: IO[bytes], home: str) -> None:
     """The file changes only once all of it has arrived."""
     mode = None
     with contextlib.suppress(FileNotFoundError):
@@ -91,7 +91,9 @@ def _write(connection: socket.socket, path: str, incoming: IO[bytes]) -> None:
         _check_regular(mode)
         os.close(os.open(path, os.O_WRONLY))
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.sandbox-kernels.tmp")
+    in_place = mode is not None and not os.access(os.path.dirname(path), os.W_OK)
+    folder = home if in_place else os.path.dirname(path)
+    draft = os.path.join(folder, f".{os.urandom(8).hex()}.sandbox-kernels.tmp")
     try:
         with open(draft, "xb") as file:
             if mode is not None:
@@ -104,7 +106,8 @@ def _write(connection: socket.socket, path: str, incoming: IO[bytes]) -> None:
         try:
             os.replace(draft, path)
         except OSError as error:
-            if error.errno != errno.EBUSY:  # A file that is mounted on its own cannot be replaced.
+            # A file that is mounted on its own cannot be replaced either.
+            if not in_place and error.errno != errno.EBUSY:
                 raise
             shutil.copyfile(draft, path)
     finally:
