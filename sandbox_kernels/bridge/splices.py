@@ -13,6 +13,7 @@ from collections.abc import Callable
 from .session import CLOSE, DATA, MAX_PAYLOAD, OPEN, Event, Session, Stream
 
 MAX_SPLICES = 96
+"""For each end to open, so that a guest's connections cannot crowd out the host's."""
 _BACKLOG = 2 * MAX_PAYLOAD
 
 Watch = Callable[[int, bool, bool], None]
@@ -36,17 +37,20 @@ class Splices:
         self._accept = accept
         self._by_stream: dict[int, _Splice] = {}
         self._by_descriptor: dict[int, _Splice] = {}
+        self._opened_here: set[int] = set()
 
     def open(self, kind: str, end: socket.socket) -> None:
         """Join `end` to a new stream, and own it from here on. Past `MAX_SPLICES` it is just closed."""
-        if len(self._by_stream) >= MAX_SPLICES:
+        if len(self._opened_here) >= MAX_SPLICES:
             end.close()
         else:
-            self._add(self._session.open(kind), end)
+            self._add(stream := self._session.open(kind), end)
+            self._opened_here.add(stream.number)
 
     def on_event(self, event: Event) -> None:
         if event.type == OPEN:
-            end = self._accept(event.stream.kind) if len(self._by_stream) < MAX_SPLICES else None
+            theirs = len(self._by_stream) - len(self._opened_here)
+            end = self._accept(event.stream.kind) if theirs < MAX_SPLICES else None
             if end is None:
                 self._session.reset(event.stream)
             else:
@@ -117,6 +121,7 @@ class Splices:
     def _drop(self, splice: _Splice) -> None:
         descriptor = splice.socket.fileno()
         del self._by_stream[splice.stream.number], self._by_descriptor[descriptor]
+        self._opened_here.discard(splice.stream.number)
         self._session.reset(splice.stream)
         self._watch(descriptor, False, False)
         splice.socket.close()

@@ -136,6 +136,20 @@ def test_the_indexs_password_stays_outside(world):
     assert f"{world.index.url}/simple" in inside and PASSWORD not in inside
 
 
+def test_connections_that_a_cell_leaves_open_do_not_keep_the_layer_from_the_host(world):
+    rig.wheel(wheels := world.kernel.folder, "crowded")
+    code = f"""
+import socket, urllib.parse
+proxy = urllib.parse.urlsplit(os.environ['http_proxy'])
+held = [socket.create_connection((proxy.hostname, proxy.port)) for _ in range(120)]
+!uv pip install --no-index {wheels}/simple/crowded/*.whl"""
+    before = archives(world.kernel)
+    output = rig.shown(world.kernel.run(code))
+    world.kernel.run("for each in held: each.close()")
+    assert "open at once" in output and "will not survive" not in output
+    assert archives(world.kernel) != before
+
+
 def test_only_the_layer_survives_a_restart_and_only_for_that_kernel(world, start):
     kernel = world.kernel
     kernel.run("!uv pip install kept removed; touch ~/note")

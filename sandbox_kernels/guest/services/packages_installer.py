@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -69,6 +68,8 @@ class Layer:
 
     def add_stand_ins(self) -> None:
         """uv reads no .pth file. So while it runs, each package below has a record here that lists no file."""
+        import importlib.metadata
+
         seen = set()
         for found in importlib.metadata.distributions(path=[str(self.site), *self._below]):
             text = found.read_text("METADATA") or found.read_text("PKG-INFO") or ""
