@@ -134,7 +134,9 @@ class PrivateDocker(PrivateEngine):
             config["runtimes"] = {"runsc": {"path": runsc, "runtimeArgs": ["--network=none"]}}
         (self.folder / "daemon.json").write_text(json.dumps(config))
         notice = self.folder / "notify"
-        notice.unlink(missing_ok=True)
+        # After a SIGKILL, a new daemon would wait for the dead containerd that these name.
+        for stale in (notice, self.folder / "pid", *self.folder.glob("exec/containerd/containerd.[ps]*")):
+            stale.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as ready, open(self.folder / "log", "a") as log:
             ready.bind(str(notice))
             ready.settimeout(90)
