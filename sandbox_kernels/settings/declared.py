@@ -47,7 +47,7 @@ class Settings:
         None, values.optional(values.path), "The folder that the kernel works in."
     )
     workspace_mode: str = _setting(
-        "rw", values.choice("rw", "ro", "discard", "empty"), "What the kernel may do to the workspace."
+        "rw", values.choice("rw", "ro", "copy", "discard", "empty"), "What the kernel may do to the workspace."
     )
     protect: tuple[str, ...] = _setting((), values.paths, "A path to make read-only.", many=True)
     hide: tuple[str, ...] = _setting((), values.paths, "A path to hide.", many=True)

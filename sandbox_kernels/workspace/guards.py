@@ -137,9 +137,9 @@ def guard_policies(rules: Rules, shares: list[Share], settings: Settings) -> Non
                 raise SettingsError(
                     f"The policy file {one_line(policy)} is in a folder that the sandbox can write to, so a "
                     "cell could rewrite it. Move it out of the workspace and any `rw` mount, or set "
-                    "`workspace_mode` to `ro` or `discard`."
+                    "`workspace_mode` to `ro`, `copy` or `discard`."
                 )
-        rules.set(route.real, Access.HIDDEN, firm=True)
+        rules.guard(policy, Access.HIDDEN, firm=True)
 
 
 def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, list[str]]:
@@ -161,7 +161,7 @@ def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, li
         rules.set(path, Access.HIDDEN)
     for path in found.listed:
         if os.path.basename(path) == ".git" and rules.reach(mounted, os.path.dirname(path)) == Access.WRITE:
-            _guard_repository(rules, mounted, path)
+            guard_repository(rules, mounted, path)
     closed = [each for each in found.unreadable if each not in rules.exposed and _can_be_entered(each)]
     return found, _hide_unsearched(rules, unfinished, closed, roots | software)
 
@@ -195,7 +195,7 @@ def _can_be_entered(folder: str) -> bool:
         return os.path.lexists(os.path.dirname(folder))
 
 
-def _guard_repository(rules: Rules, shares: list[Share], path: str) -> None:
+def guard_repository(rules: Rules, shares: list[Share], path: str) -> None:
     """`.git` is a folder, a link to one, or a file that names one. That one may name a common folder."""
     folder = os.path.dirname(path)
 

@@ -8,7 +8,7 @@ import os
 import posixpath
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import SettingsError
@@ -18,13 +18,14 @@ from ..settings.hosts import hosts_file_lines
 from ..text import one_line
 from . import guards, listed, shares, system, variables
 from .command import DEFAULT_COMMAND, resolve_command
+from .copy import Copy
 from .environment import Environment, Finder
 from .links import Links, names_in
 from .lookout import Survey
+from .names import is_listed
 from .paths import PathMap, below, guest_form, nearest, within
 from .places import Places
 from .rules import Access, Rules, Share
-from .seed import Copy, Record
 from .view import View, at_own_path
 
 
@@ -39,11 +40,8 @@ class Prepared:
     workspace: str = ""
     """Its real path on the host."""
     survey: Survey = field(default_factory=Survey, repr=False, compare=False)
-    _copy: Copy | None = field(default=None, repr=False, compare=False)
-
-    def seed(self) -> Iterator[Record]:
-        """Under `discard`, the files to write below `plan.cwd`, read as they are needed."""
-        return self._copy.records() if self._copy else iter(())
+    copy: Copy | None = field(default=None, repr=False, compare=False)
+    """Under `copy` and `discard`, what is to be written below `plan.cwd`."""
 
 
 def prepare(
@@ -55,14 +53,17 @@ def prepare(
     spec_env: Mapping[str, str],
     session: str | None,
     private: Sequence[str],
+    can_mount: bool = True,
 ) -> Prepared:
     """Resolve what one sandbox sees. Raises `SettingsError` with the fix.
 
     `folder` is the notebook's, `session` the host's JPY_SESSION_NAME, and `private` are further host paths to
     keep out of reach. The only change on the host is an empty folder or file where a mount must cover a
-    missing one.
+    missing one. Where the backend cannot mount the host's files, the workspace is by default a `copy`.
     """
-    planner = _Planner(settings, os.path.abspath(folder), host_environment)
+    if not can_mount and settings.workspace_mode == "rw" and "workspace_mode" not in settings.chosen:
+        settings = dataclasses.replace(settings, workspace_mode="copy")
+    planner = _Planner(settings, os.path.abspath(folder), host_environment, can_mount)
     granted = variables.granted(settings, spec_env, planner.links)
     planner.choose_shares({**spec_env, **dict(settings.env)}, private)
     planner.apply_guards()
@@ -93,7 +94,8 @@ def prepare(
 
 
 class _Planner:
-    def __init__(self, settings: Settings, folder: str, host_environment: bool) -> None:
+    def __init__(self, settings: Settings, folder: str, host_environment: bool, can_mount: bool) -> None:
+        self.can_mount = can_mount
         self.settings = settings
         self.folder = folder
         self.host_environment = host_environment
@@ -134,6 +136,7 @@ class _Planner:
 
     def _add_workspace(self) -> None:
         real, mode = self.workspace, self.settings.workspace_mode
+        is_copy = mode in ("copy", "discard")
         if not self.is_empty and (notice := shares.why_empty(real, self.detour, self.rules, self.places)):
             self.notices.append(notice)
             self.is_empty = True
@@ -141,21 +144,22 @@ class _Planner:
         if self.is_empty:
             return
         if named := [each for each in self.shares if each.kind == "asked" and each.target == self.cwd]:
-            if named[0].source != real or mode == "discard":
+            if named[0].source != real or is_copy:
                 raise SettingsError(
                     f"`mounts` has an entry for {one_line(self.cwd)}, where the workspace is. Give it "
                     "another target, or change `workspace`."
                 )
         else:
             access = Access.READ if mode == "ro" else Access.WRITE
-            self.shares.append(Share(real, self.cwd, access, "copy" if mode == "discard" else "asked"))
+            self.shares.append(Share(real, self.cwd, access, "copy" if is_copy else "asked"))
         if mode == "discard":
-            self._add_protected_in_copy()
+            if self.can_mount:
+                self._add_protected_in_copy()
             return
         if notice := shares.why_read_only(real, self.environment, self.rules, self.places):
             self.rules.set(real, Access.READ)
-            self.notices += [notice] if mode == "rw" or self.places.holds_home(real) else []
-        project = None if self.settings.workspace else self.places.project(real)
+            self.notices += [notice] if mode != "ro" or self.places.holds_home(real) else []
+        project = None if self.settings.workspace or is_copy else self.places.project(real)
         if project and project != real:
             self.shares.append(at_own_path(project, Access.READ, "needed"))
 
@@ -264,15 +268,26 @@ class _Planner:
         return tuple(sorted(each for each in found.items() if not nearest(posixpath.dirname(each[0]), found)))
 
     def copy(self, mounts: tuple[Mount, ...]) -> Copy | None:
+        """Its contents can call for further rules, as a `.git` file does that names another folder."""
         share = next((each for each in self.shares if each.kind == "copy"), None)
         if share is None:
             return None
-        ruled = (path for path in (*self.rules.firm, *self.rules.built_in) if below(path, share.source))
-        left_out = {share.guest(path) for path in ruled if not self.rules.access(share, path)}
-        left_out |= {mount.target for mount in mounts if below(mount.target, share.target)}
-        names = {posixpath.relpath(target, share.target) for target in left_out}
-        copy = Copy(share.source, self.settings.exclude, names)
-        copy.check_size(self.settings.disk)
+        rules, as_mounted = self.rules, [dataclasses.replace(share, kind="asked")]
+        inside = (mount.target for mount in mounts if below(mount.target, share.target))
+        mounted = [posixpath.relpath(target, share.target) for target in inside]
+        copy = Copy(share, rules, self.settings, mounted)
+        scan = copy.scan()
+        found = [
+            copy.real(each) for each in (*scan.found, *scan.opaque) if is_listed(each.rpartition("/")[2])
+        ]
+        hidden = listed.guard_listed(rules, as_mounted, found, self.settings.env_file)
+        for path in found:
+            if os.path.basename(path) == ".git":
+                guards.guard_repository(rules, as_mounted, path)
+        self.notices += listed.hidden_notice(rules, as_mounted, hidden, self.workspace)
+        if found:
+            copy = Copy(share, rules, self.settings, mounted)
+        copy.check_size(scan)
         return copy
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+from tests.sync.pairs import contents
 from tests.workspace.hosts import write
 
 PRELUDE = """
@@ -43,3 +44,52 @@ def test_a_mounted_workspace_is_guarded(backend, workspace, start):
     write(workspace / "saved").rename(workspace / "kept/.env")
     result = kernel.collect(waiting)
     assert result.ename == "SandboxDied" and "kept/.env" in result.evalue
+
+
+def test_a_copied_workspace_is_synced_at_cell_boundaries(backend, workspace, start):
+    """The ordinary names are the control: what is done to them arrives."""
+    for name in (".env", ".vscode/tasks.json", "old", "both"):
+        write(workspace / name)
+    large = os.urandom(1 << 20)
+    (workspace / "large").write_bytes(large)
+    kernel = start(backend, policy="off", workspace_mode="copy")
+    assert ".env" in kernel.run(PRELUDE).stderr
+    assert kernel.value("[read('.env'), read('.vscode/tasks.json')]") == [None, "canary"]
+    for text in ("one", "two"):
+        write(workspace / "sub/edited", text)
+        assert kernel.value("read('sub/edited')") == text
+
+    cell = kernel.send(
+        """
+os.makedirs('out/.git'); os.remove('old'); os.mkfifo('fifo')
+for name in ('out/result', 'out/.git/config', '.envrc', '.vscode/tasks.json', 'both'):
+    with open(name, 'w') as file: file.write('guest')
+os.rename('large', 'out/large'); os.symlink('result', 'out/in'); os.symlink('/etc/passwd', 'out/away')
+input()
+""",
+        allow_stdin=True,
+    )
+    kernel.client.get_stdin_msg(timeout=kernel.patience)
+    write(workspace / "both", "host")
+    kernel.client.input("")
+    assert kernel.reply(cell)["content"]["status"] == "ok"
+    [aside] = [path.name for path in workspace.glob("both.sandbox-*")]
+    assert contents(workspace) == {
+        **dict.fromkeys((".vscode", "out", "sub")),
+        ".env": b"canary",
+        ".vscode/tasks.json": b"canary",
+        "sub/edited": b"two",
+        "out/result": b"guest",
+        "out/large": large,
+        "out/in": "result",
+        "both": b"host",
+        aside: b"guest",
+    }
+    for name in (".envrc", "out/.git", "out/away", aside):
+        kernel.printed(cell, name)
+
+    result = kernel.run("with open('sparse', 'w') as file: file.truncate(1 << 36)")
+    assert (
+        result.ename == "SandboxError" and "sparse" in result.evalue and not (workspace / "sparse").exists()
+    )
+    assert kernel.value("[os.remove('sparse'), read('both')]") == [None, "host"]

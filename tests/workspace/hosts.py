@@ -37,7 +37,9 @@ print(json.dumps([access(path) for path in %r]))
 """
 
 
-def plan_for(folder, *, host_environment=True, spec_env=None, session=None, private=(), **settings):
+def plan_for(
+    folder, *, host_environment=True, spec_env=None, session=None, private=(), can_mount=True, **settings
+):
     return prepare(
         resolve(str(folder), overrides=settings),
         folder=str(folder),
@@ -46,6 +48,7 @@ def plan_for(folder, *, host_environment=True, spec_env=None, session=None, priv
         spec_env=spec_env or {},
         session=session,
         private=[str(path) for path in private],
+        can_mount=can_mount,
     )
 
 

@@ -41,7 +41,7 @@ def test_protect_and_hide_hold_in_any_combination(host, seed):
             for n, path in enumerate(sources)
         ]
         settings = {"protect": protect, "hide": hide, "expose": expose, "mounts": mounts}
-        mode, folder = chance.choice(["rw", "rw", "ro", "discard"]), chance.choice(folders[:8])
+        mode, folder = chance.choice(["rw", "rw", "ro", "discard", "copy"]), chance.choice(folders[:8])
         try:
             plan = host.plan(folder, host_environment=False, workspace_mode=mode, **settings).plan
         except SettingsError:

@@ -3,34 +3,40 @@ import os
 import pytest
 
 from sandbox_kernels.errors import SettingsError
-from sandbox_kernels.workspace import seed
+from sandbox_kernels.sync import push
+from sandbox_kernels.workspace import copy
+from tests.sync.pairs import Pair, contents
 from tests.workspace.hosts import link, write
 
 
 def copied(prepared):
-    return [record["path"] for record, _ in prepared.seed() if record["op"] != "more"]
+    return sorted(prepared.copy.scan().found) if prepared.copy else []
 
 
-def test_the_records(host):
-    content = os.urandom(seed.CHUNK * 2 + 1)
+def test_what_arrives(host):
     script = write(host.folder / "sub/run")
-    script.write_bytes(content)
     script.chmod(0o4750)
     os.utime(script, (1000, 1000))
-    script.parent.chmod(0o555)
     link(host.folder / "out", write(host.outside / "secret").parent)
-    prepared = host.plan(workspace_mode="discard")
-    records, chunks = zip(*prepared.seed(), strict=True)
-    script.parent.chmod(0o755)
-    assert records == (
-        {"op": "link", "path": "out", "to": str(host.outside)},
-        {"op": "dir", "path": "sub", "mode": 0o755},
-        {"op": "file", "path": "sub/run", "mode": 0o750, "mtime": 1000},
-        {"op": "more"},
-        {"op": "more"},
-    )
-    assert b"".join(chunks) == content and max(map(len, chunks)) == 256 << 10
-    assert ("scratch", prepared.plan.cwd) in [(mount.kind, mount.target) for mount in prepared.plan.mounts]
+    both = Pair(host, workspace_mode="discard")
+    assert contents(both.guest) == {"out": str(host.outside), "sub": None, "sub/run": b"canary"}
+    arrived = (both.guest / "sub/run").stat()
+    assert (arrived.st_mode & 0o7700, arrived.st_mtime) == (0o700, 1000)
+    plan = both.prepared.plan
+    assert ("scratch", plan.cwd) in [(mount.kind, mount.target) for mount in plan.mounts]
+    assert both.courier.before_cell() is both.courier.after_cell(None) is None
+
+
+def test_copy_is_the_default_where_nothing_can_be_mounted(host):
+    write(host.folder / "pyproject.toml")
+    folder = write(host.folder / "nb/raw/a").parents[1]
+    options = {"host_environment": False, "protect": "raw"}
+    assert host.plan(folder, **options).copy is None
+    for mode, comes_back in (({}, True), ({"workspace_mode": "discard"}, False)):
+        prepared = host.plan(folder, can_mount=False, **options, **mode)
+        assert [mount.kind for mount in prepared.plan.mounts] == ["scratch"]
+        assert (prepared.copy.comes_back, copied(prepared)) == (comes_back, ["raw", "raw/a"])
+    assert host.plan(folder, can_mount=False, workspace_mode="rw", **options).copy is None
 
 
 @pytest.mark.parametrize("mode", ["rw", "ro", "empty"])
@@ -65,28 +71,31 @@ def test_a_copy_of_home_has_no_dot_entries(host):
 
 
 @pytest.mark.parametrize("name", ["b", "b/file"])
-def test_a_link_that_appears_during_the_copy_is_not_followed(host, name):
-    write(host.folder / "b/a", "own")
-    write(host.folder / "b/file", "own")
-    write(host.outside / "b/file")
-    data = b""
-    for record, chunk in host.plan(workspace_mode="discard").seed():
-        data += chunk
-        if record["path"] == {"b": "b", "b/file": "b/a"}[name]:
+def test_a_link_that_appears_during_the_copy_is_not_followed(host, monkeypatch, name):
+    def send(*arguments):
+        if not (host.folder / name).is_symlink():
             (host.folder / name).rename(host.home / "moved")
             link(host.folder / name, host.outside / name)
-    assert (host.folder / name).is_symlink() and b"canary" not in data
+        return real_send(*arguments)
+
+    write(host.folder / "b/file", "own")
+    write(host.outside / "b/file")
+    real_send = push._send
+    monkeypatch.setattr(push, "_send", send)
+    assert contents(Pair(host, workspace_mode="discard").guest) == {"b": None}
+    assert (host.folder / "b/file").read_text() == "canary"
 
 
-def test_an_oversized_copy_is_refused(host, monkeypatch):
+@pytest.mark.parametrize("mode", ["copy", "discard"])
+def test_an_oversized_copy_is_refused(host, monkeypatch, mode):
     os.truncate(write(host.folder / "data/large"), 3 << 20)
     write(host.folder / "small")
     with pytest.raises(SettingsError, match=r"`disk` is 2M.*data \(3M\), small.*`exclude`"):
-        host.plan(workspace_mode="discard", disk="2M")
-    assert copied(host.plan(workspace_mode="discard", disk="2M", exclude="data")) == ["small"]
-    monkeypatch.setattr(seed, "MOST_ENTRIES", 2)
+        host.plan(workspace_mode=mode, disk="2M")
+    assert copied(host.plan(workspace_mode=mode, disk="2M", exclude="data")) == ["small"]
+    monkeypatch.setattr(copy, "MOST_ENTRIES", 2)
     with pytest.raises(SettingsError, match=r"over 2 files.*data \(2\)"):
-        host.plan(workspace_mode="discard")
+        host.plan(workspace_mode=mode)
 
 
 def test_a_bad_pattern_is_explained(host):

@@ -1,0 +1,265 @@
+"""A folder as both ends of a sync handle it: by relative paths, never through a link, and whole files at a time.
+
+A *stamp* is what `lstat` says of a path, and changes when the path does. A *content* is a kind and a digest, as
+in `file:9f86…`, and is equal on both sides for equal things.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from .records import CHUNK
+
+Stamp = tuple[int, int, int, int, int]
+"""Mode, size, time of modification, time of change, and inode."""
+
+FOLDER_STAMP: Stamp = (stat.S_IFDIR, 0, 0, 0, 0)
+FOLDER = "folder"
+PART = ".sandbox-part-"
+"""The start of a file's name until it is whole."""
+MOST_DEPTH = 100
+
+_BY_DESCRIPTOR = os.scandir in os.supports_fd
+_JUNCTION = 0xA0000003  # Windows: a link to a folder that passes for a folder.
+_CAREFULLY = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY", "O_BINARY"))
+_ORDINARY = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+_SECOND = 1_000_000_000
+_TICK = _SECOND // 50
+_WORTH_WAITING = 16 << 20
+
+
+class Entry(NamedTuple):
+    stamp: Stamp | None
+    """None if it proves nothing, so that the content must be compared."""
+    content: str
+    size: int = 0
+
+
+class Scan(NamedTuple):
+    found: dict[str, Stamp]
+    """A folder comes before what lies in it."""
+    opaque: set[str]
+    """What was left out or could not be read. Nothing at or below these counts as deleted."""
+
+    def gone(self, known: dict[str, Entry]) -> list[str]:
+        """What lies in a folder comes before it."""
+        missing = known.keys() - self.found.keys()
+        return sorted((path for path in missing if self.opaque.isdisjoint(ancestry(path))), reverse=True)
+
+    def changed(self, known: dict[str, Entry]) -> list[str]:
+        get, nothing = known.get, Entry(None, "")
+        return [path for path, stamp in self.found.items() if get(path, nothing)[0] != stamp]
+
+
+def ancestry(path: str) -> Iterator[str]:
+    """The path and the folders above it, without the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def kind_of(stamp: Stamp) -> str:
+    """`folder`, `link`, `file`, `program` or `special`."""
+    if stat.S_ISREG(stamp[0]):
+        return "program" if stamp[0] & stat.S_IXUSR else "file"
+    return {stat.S_IFDIR: FOLDER, stat.S_IFLNK: "link"}.get(stat.S_IFMT(stamp[0]), "special")
+
+
+def link_content(text: str) -> str:
+    return "link:" + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def settled(stamp: Stamp) -> Stamp | None:
+    """None for a file so new that another write could get the same time. Ask before reading it."""
+    step = _TICK if stamp[2] % _SECOND else 2 * _SECOND
+    return None if stat.S_ISREG(stamp[0]) and abs(time.time_ns() - stamp[2]) < step else stamp
+
+
+def _stamp(info: os.stat_result) -> Stamp:
+    if stat.S_ISDIR(info.st_mode):
+        return (0, 0, 0, 0, 0) if getattr(info, "st_reparse_tag", 0) == _JUNCTION else FOLDER_STAMP
+    # On Windows, a folder's listing has no inodes.
+    return info.st_mode, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino * _BY_DESCRIPTOR
+
+
+class Place(NamedTuple):
+    """A name in an open folder, as the functions of `os` take them."""
+
+    name: str
+    folder: int | None
+
+    def beside(self, name: str) -> Place:
+        return Place(os.path.join(os.path.dirname(self.name), name), self.folder)
+
+    def stamp(self) -> Stamp | None:
+        try:
+            return _stamp(os.lstat(self.name, dir_fd=self.folder))
+        except FileNotFoundError:
+            return None
+
+    def neighbours(self) -> list[str]:
+        return os.listdir(os.path.dirname(self.name) if self.folder is None else self.folder)
+
+    def link_text(self) -> str:
+        return os.readlink(self.name, dir_fd=self.folder)
+
+    def entry(self) -> Entry | None:
+        stamp = self.stamp()
+        if stamp is None:
+            return None
+        if stat.S_ISREG(stamp[0]):
+            with Reading(self) as reading:
+                for _ in reading:
+                    pass
+                return reading.entry
+        return Entry(stamp, link_content(self.link_text()) if stat.S_ISLNK(stamp[0]) else kind_of(stamp))
+
+    def move_to(self, other: Place) -> None:
+        os.replace(self.name, other.name, src_dir_fd=self.folder, dst_dir_fd=other.folder)
+
+    def remove(self) -> None:
+        """A file, a link or an empty folder."""
+        (os.rmdir if self.stamp() == FOLDER_STAMP else os.unlink)(self.name, dir_fd=self.folder)
+
+    @contextlib.contextmanager
+    def part(self) -> Iterator[Place]:
+        """A free name beside this one. Whatever is still there afterwards is removed."""
+        part = self.beside(PART + os.urandom(8).hex())
+        try:
+            yield part
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(part.name, dir_fd=part.folder)
+
+    def write(self, chunks: Iterable[bytes], mode: int, mtime_ns: int, *, umask: bool = True) -> None:
+        """Make a new file."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _CAREFULLY
+        with open(os.open(self.name, flags, mode & 0o777 | 0o600, dir_fd=self.folder), "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            if not umask and os.chmod in os.supports_fd:
+                os.chmod(file.fileno(), mode & 0o777)
+            os.utime(file.fileno() if os.utime in os.supports_fd else self.name, ns=(mtime_ns, mtime_ns))
+
+    def written(self, content: str, mtime_ns: int) -> Entry:
+        """The entry of a file that has just been moved here, and that another program may have saved since."""
+        stamp = self.stamp()
+        return Entry(
+            settled(stamp) if stamp and stamp[2] == mtime_ns else None, content, stamp[1] if stamp else 0
+        )
+
+
+class Reading:
+    """A regular file's bytes, up to `most` or the size that it had when it was opened, since it may keep growing."""
+
+    def __init__(self, place: Place, most: int = 1 << 63) -> None:
+        self.descriptor = os.open(place.name, os.O_RDONLY | _CAREFULLY, dir_fd=place.folder)
+        self.stamp = _stamp(os.fstat(self.descriptor))
+        if not stat.S_ISREG(self.stamp[0]):
+            os.close(self.descriptor)
+            raise OSError(errno.EINVAL, "It is not a regular file")
+        if self.stamp[1] > _WORTH_WAITING and not settled(self.stamp):
+            time.sleep(_TICK / _SECOND)  # Cheaper than reading it again.
+        self._size = min(self.stamp[1], most)
+        self._settled = settled(self.stamp) if self._size == self.stamp[1] else None
+        self._digest = hashlib.sha256()
+
+    def __enter__(self) -> Reading:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.descriptor)
+
+    def __iter__(self) -> Iterator[bytes]:
+        left = self._size
+        while left and (chunk := os.read(self.descriptor, min(left, CHUNK))):
+            left -= len(chunk)
+            self._digest.update(chunk)
+            yield chunk
+
+    @property
+    def entry(self) -> Entry:
+        """Once it has been read."""
+        return Entry(self._settled, f"{kind_of(self.stamp)}:{self._digest.hexdigest()}", self._size)
+
+
+class Tree:
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    @contextlib.contextmanager
+    def at(self, path: str, *, make_folders: bool = False) -> Iterator[Place]:
+        """Raises `NotADirectoryError` or the like if a link or a file is on the way."""
+        *above, name = path.split("/")
+        place = _enter(Place(self.root, None))
+        try:
+            for each in above:
+                if make_folders:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(place.beside(each).name, dir_fd=place.folder)
+                outer, place = place, _enter(place.beside(each))
+                _leave(outer)
+            yield place.beside(name)
+        finally:
+            _leave(place)
+
+    def scan(self, keep: Callable[[str, bool], bool], top: str = "") -> Scan:
+        """`keep` takes a path and whether it is a folder. Raises `OSError` if `top` cannot be listed."""
+        scan = Scan({}, set())
+        prefix = top + "/" if top else ""
+        with self.at(prefix) as inside:
+            _scan(inside, prefix, keep, scan)
+        return scan
+
+
+def _enter(place: Place) -> Place:
+    """The nameless place inside a folder."""
+    if _BY_DESCRIPTOR:
+        return Place("", os.open(place.name, os.O_RDONLY | os.O_DIRECTORY | _CAREFULLY, dir_fd=place.folder))
+    if _stamp(os.lstat(place.name)) != FOLDER_STAMP:
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    return Place(os.path.join(place.name, ""), None)
+
+
+def _leave(place: Place) -> None:
+    if place.folder is not None:
+        os.close(place.folder)
+
+
+def _scan(inside: Place, prefix: str, keep: Callable[[str, bool], bool], scan: Scan) -> None:
+    found, folders = scan.found, []
+    with os.scandir(inside.name if inside.folder is None else inside.folder) as listing:
+        for entry in listing:
+            path = prefix + entry.name
+            try:
+                stamp = _stamp(entry.stat(follow_symlinks=False))
+            except FileNotFoundError:
+                continue
+            except OSError:
+                scan.opaque.add(path)
+                continue
+            is_folder = stamp is FOLDER_STAMP
+            if stat.S_IFMT(stamp[0]) not in _ORDINARY or not keep(path, is_folder):
+                scan.opaque.add(path)
+                continue
+            found[path] = stamp
+            if is_folder:
+                folders.append(entry.name)
+    for name in folders:
+        try:
+            if prefix.count("/") >= MOST_DEPTH:
+                raise OSError(errno.ENAMETOOLONG, "It is too deep")
+            below = _enter(inside.beside(name))
+            try:
+                _scan(below, f"{prefix}{name}/", keep, scan)
+            finally:
+                _leave(below)
+        except OSError:
+            scan.opaque.add(prefix + name)

@@ -1,0 +1,151 @@
+"""The attendant of a sandbox whose workspace is a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
+
+from .. import locations
+from ..attendant import Attendant, Desk, Job
+from ..errors import SandboxError
+from ..guest.records import Garbled, Records
+from ..guest.tree import Scan, Tree
+from ..settings import Settings
+from ..text import one_line
+from ..workspace.copy import Copy
+from ..workspace.listed import named
+from .baseline import Baseline
+from .pull import Outcome, Pull
+from .push import differences, push
+from .trash import Trash
+
+_TRASH_WITHOUT_DISK = 10 << 30
+
+
+class Courier(Attendant):
+    name = "sync"
+
+    def __init__(self, rules: Copy, settings: Settings, folder: str, session: str | None, desk: Desk) -> None:
+        """`folder` and `session` say which notebook is open."""
+        self.options = {"mounted": sorted(rules.mounted)}
+        self.baseline = Baseline()
+        self._rules = rules
+        self._tree = Tree(rules.root)
+        self._settings = settings
+        self._desk = desk
+        self._folder = os.path.realpath(folder)
+        self._notebook = os.path.basename(session or "")
+        self._trash = Trash(
+            locations.default_audit_log().parent / "trash", settings.disk or _TRASH_WITHOUT_DISK
+        )
+        self._told_of_trash = False
+        self._lock = threading.Lock()
+
+    def before_kernel(self) -> Job:
+        return self._send_all
+
+    def before_cell(self) -> Job | None:
+        return self._send_changes if self._rules.comes_back else None
+
+    def after_cell(self, news: object) -> Job | None:
+        return self._fetch_changes if self._rules.comes_back else None
+
+    def close(self) -> None:
+        """A job has lost its connection by now. Let it remove its half file before the process ends."""
+        if self._lock.acquire(timeout=1):
+            self._lock.release()
+
+    def _send_all(self) -> None:
+        with self._lock, self._connected() as records:
+            self._push(records, self._rules.scan())
+        if not self._rules.comes_back:
+            self.baseline = Baseline()
+
+    def _send_changes(self) -> None:
+        with self._lock:
+            scan = self._rules.scan()
+            if not differences(self._tree, scan, self.baseline):
+                return
+            self._rules.check_size(scan)
+            # What cannot come back must not stop the cell that would delete it. Its end reports that.
+            with contextlib.suppress(SandboxError), self._connected() as records:
+                self._pull(records)
+            with self._connected() as records:
+                self._push(records, self._rules.scan())
+
+    def _fetch_changes(self) -> None:
+        with self._lock, self._connected() as records:
+            outcome = self._pull(records)
+        if errors := outcome.errors:
+            raise SandboxError(
+                f"Not copied back from the sandbox: {_explained(errors)}. It is tried again after each cell, "
+                "until it works, is deleted, or is in `exclude`."
+            )
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Records]:
+        try:
+            with self._desk.connect(self.name) as connection:
+                yield Records(connection)
+        except Garbled as error:
+            raise SandboxError(f"The workspace could not be synced: {error}.") from None
+
+    def _push(self, records: Records, scan: Scan) -> None:
+        paths = differences(self._tree, scan, self.baseline)
+        if errors := push(records, self._tree, scan, paths, self.baseline):
+            raise SandboxError(
+                f"Not copied into the sandbox: {_explained(errors)}. Leave it out with the `exclude` setting, "
+                "or raise `disk`."
+            )
+
+    def _pull(self, records: Records) -> Outcome:
+        self._trash.sync += 1
+        pull = Pull(records, self._rules, self.baseline, self._trash, self._settings, self._is_open)
+        try:
+            pull.run()
+        finally:
+            self._report(pull.outcome)
+        return pull.outcome
+
+    def _is_open(self, path: str) -> bool:
+        """If the client did not name its notebook, or has renamed it since, it may be any in its folder."""
+        folder, name = os.path.split(self._rules.real(path))
+        if folder != self._folder:
+            return False
+        is_known = os.path.isfile(os.path.join(folder, self._notebook))
+        return name == self._notebook if is_known else name.endswith(".ipynb")
+
+    def _report(self, outcome: Outcome) -> None:
+        both = [f"{path} as {name}" for path, name in outcome.conflicts.items()]
+        for kind, paths, text in (
+            ("protected", outcome.protected, _PROTECTED),
+            ("link", outcome.links, _LINKS),
+            ("unfit", outcome.unfit, _UNFIT),
+            ("not deleted", outcome.not_deleted, _NOT_DELETED),
+            ("conflict", both, _CONFLICTS),
+        ):
+            if paths:
+                self._desk.record("workspace", kind=kind, paths=paths[:20])
+                self._desk.tell(text.format(named(paths, self._rules.root)))
+        if outcome.deleted and not self._told_of_trash:
+            self._told_of_trash = True
+            where = one_line(str(self._trash.folder), 500)
+            self._desk.tell(f"Files that this kernel deletes or overwrites on the host are kept in {where}.")
+
+
+def _explained(errors: Mapping[str, str]) -> str:
+    first = "; ".join(f"{one_line(path)} ({one_line(errors[path])})" for path in list(errors)[:3])
+    return first + (f" and {len(errors) - 3:,} more" if len(errors) > 3 else "")
+
+
+_STAYS = "Changed in the sandbox only, and lost when it ends, because "
+_PROTECTED = _STAYS + "it is protected or hidden on the host: {}. `expose` lifts the built-in rules."
+_LINKS = _STAYS + "it is a link that is absolute, or leads outside the workspace or to a protected path: {}."
+_UNFIT = _STAYS + "the host cannot hold such a name: {}."
+_NOT_DELETED = "Not deleted on the host, because it has changed there or is the open notebook: {}."
+_CONFLICTS = (
+    "Both versions are kept, because the host's has changed too, is the open notebook, or has a name that "
+    "differs only by case. The host's keeps its name, and the sandbox's is beside it: {}."
+)

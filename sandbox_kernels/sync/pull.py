@@ -1,0 +1,364 @@
+"""From the guest to the host. All that comes is hostile, and nothing of the host's is lost to it.
+
+1. A path is judged by the workspace's rules, and reached without following a link.
+2. The host's version gives way only if it is the one in the baseline, and then goes to the trash.
+3. Otherwise both stay: the guest moves its own aside, and it comes back under that name.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import hashlib
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..guest.records import Garbled, Records
+from ..guest.tree import FOLDER, FOLDER_STAMP, MOST_DEPTH, Entry, Place, Tree, ancestry, link_content
+from ..settings import Settings
+from ..workspace import copy
+from ..workspace.rules import Access
+from . import changes
+from .baseline import UNSURE, Baseline
+from .changes import Change
+from .trash import Trash
+
+_MOST_ROUNDS = 2 * MOST_DEPTH
+_MOST_LISTED_TEXT = 16 << 20
+_MOST_CONFLICTS = 1000
+_LONG_PATH = 200
+"""A path counts as one more entry for each this many characters, which bounds the baseline's memory."""
+
+
+@dataclass
+class Outcome:
+    """Paths, by what the user should hear of them."""
+
+    protected: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+    unfit: list[str] = field(default_factory=list)
+    not_deleted: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """With the new name of the guest's version."""
+    errors: dict[str, str] = field(default_factory=dict)
+
+
+class _Conflict(Exception):
+    """Its argument is the path that the guest must move aside."""
+
+
+class Pull:
+    def __init__(
+        self,
+        records: Records,
+        rules: copy.Copy,
+        baseline: Baseline,
+        trash: Trash,
+        settings: Settings,
+        is_open: Callable[[str], bool],
+    ) -> None:
+        self.outcome = Outcome()
+        self._records = records
+        self._rules = rules
+        self._tree = Tree(rules.root)
+        self._baseline = baseline
+        self._trash = trash
+        self._settings = settings
+        self._is_open = is_open
+        self._answers: list[dict[str, Any]] = []
+        self._moving: dict[str, str] = {}
+        self._next: list[str] = []
+        self._listed = self._listed_text = 0
+        self._room: tuple[int, float] | None = None
+
+    def run(self) -> None:
+        """Raises `Garbled`. What was done until then stands, and is in `outcome`."""
+        self._rules.forget()
+        tops = [""]
+        for _ in range(_MOST_ROUNDS):
+            self._answers, self._moving, self._next = [], {}, []
+            files = [change for change in self._list(tops) if self._take(change)]
+            self._fetch([change for change in files if self._moving.keys().isdisjoint(ancestry(change.path))])
+            self._settle()
+            tops = [""] if self._moving else self._next
+            if not tops:
+                return
+        raise Garbled("the sandbox's changes did not come to an end")
+
+    def _list(self, tops: list[str]) -> list[Change]:
+        """The whole list or nothing: no part of a list that is cut off is acted on."""
+        self._records.send(op="list")
+        self._records.send_all({"path": top} for top in tops)
+        found = []
+        for record in self._records.receive_all():
+            self._listed += 1
+            self._listed_text += len(str(record.get("path"))) + len(str(record.get("to", "")))
+            if self._listed > 2 * copy.MOST_ENTRIES or self._listed_text > _MOST_LISTED_TEXT:
+                raise Garbled(
+                    "the sandbox has too many changed files; delete some, or `exclude` their folder"
+                )
+            if "error" in record:
+                self._note_error(str(record.get("path")), record["error"])
+            else:
+                found.append(changes.parse(record))
+        return found
+
+    def _note_error(self, path: str, error: object) -> None:
+        self.outcome.errors[path[: changes.LONGEST_PATH] or "."] = str(error)[:100]
+
+    def _take(self, change: Change) -> bool:
+        """Apply a change. True if it is a file that is wanted, and has yet to be fetched."""
+        path = change.path
+        if not self._moving.keys().isdisjoint(ancestry(path)):
+            return False
+        if change.kind == "gone" and path not in self._baseline.entries:
+            self._answers.append({"path": path})
+            return False
+        if (refused := self._refusal(change)) is not None:
+            refused.append(path)
+            self._answers.append({"path": path, "refused": True})
+            if change.kind == "gone":
+                self._baseline.drop(path)  # So that the guest gets it again.
+            return False
+        with self._trying(path):
+            if change.kind == "gone":
+                self._delete(path)
+            else:
+                self._reserve(change)
+                self._make_folders(path)
+                if change.kind not in (FOLDER, "link"):
+                    return True
+                self._make(change)
+            self._answers.append({"path": path})
+        return False
+
+    def _refusal(self, change: Change) -> list[str] | None:
+        """The list in which to note it, if it is refused."""
+        rules, path, is_folder = self._rules, change.path, change.kind == FOLDER
+        if change.kind == "gone":
+            is_folder = self._baseline.entries[path].content == FOLDER
+        elif not changes.is_fit(change):
+            return self.outcome.unfit
+        is_protected = rules.access(path, is_folder) != Access.WRITE
+        is_protected |= change.is_environment and not rules.is_exposed(path)
+        if rules.is_excluded(path, is_folder) or not rules.mounted.isdisjoint(ancestry(path)):
+            return self.outcome.protected if is_protected and path.endswith(".git") else []
+        if is_protected:
+            return self.outcome.protected
+        if change.kind == "link" and not rules.admits_link(path, change.to):
+            return self.outcome.links
+        return None
+
+    @contextlib.contextmanager
+    def _trying(self, path: str) -> Iterator[None]:
+        """A path that fails gets no answer, so the guest offers it again next time."""
+        try:
+            yield
+        except _Conflict as conflict:
+            if len(self.outcome.conflicts) + len(self._moving) < _MOST_CONFLICTS:
+                self._moving.setdefault(conflict.args[0], _aside(conflict.args[0]))
+            else:
+                self._note_error(path, "Too many files were changed on both sides")
+        except OSError as error:
+            self._note_error(path, error.strerror or error)
+
+    def _reserve(self, change: Change) -> None:
+        entries, settings = self._baseline.entries, self._settings
+        if self._room is None:
+            used = sum(entry.size for entry in entries.values())
+            self._room = (
+                copy.MOST_ENTRIES - sum(map(_weight, entries)),
+                (settings.disk or float("inf")) - used,
+            )
+        count, size = self._room
+        count -= sum(_weight(each) for each in ancestry(change.path) if each not in entries)
+        size -= change.size - (entries.get(change.path) or UNSURE).size
+        if count < 0:
+            raise OSError(0, f"The workspace may hold {copy.MOST_ENTRIES:,} files")
+        if size < 0:
+            raise OSError(0, "The workspace would be larger than the `disk` setting")
+        if settings.max_file_size is not None and change.size > settings.max_file_size:
+            raise OSError(0, "It is larger than the `max_file_size` setting")
+        self._room = count, size
+
+    def _current(self, path: str, place: Place) -> Entry | None:
+        now = self._baseline.current(path, place)
+        if now is not None and path not in self._baseline.entries and not _is_spelled(path, place):
+            raise _Conflict(path)  # The host's file system takes it for another name.
+        return now
+
+    def _make_folders(self, path: str) -> None:
+        """Those on the way to `path`, even if the host has deleted them: a change outweighs a deletion."""
+        entries = self._baseline.entries
+        for folder in reversed(list(ancestry(path))[1:]):
+            with self._tree.at(folder) as place:
+                now = self._current(folder, place)
+                if now is None:
+                    os.mkdir(place.name, dir_fd=place.folder)
+                elif now.content != FOLDER:
+                    raise _Conflict(folder)
+                entries[folder] = Entry(FOLDER_STAMP, FOLDER)
+
+    def _delete(self, path: str) -> None:
+        was = self._baseline.entries[path]
+        try:
+            with self._tree.at(path) as place:
+                now = self._baseline.current(path, place)
+                if now is not None and (now.content != was.content or self._is_open(path)):
+                    self.outcome.not_deleted.append(path)
+                elif now is not None:
+                    self._to_trash(path, place, now)
+                    place.remove()
+                    self.outcome.deleted += [] if now.content == FOLDER else [path]
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        self._baseline.drop(path)
+
+    def _to_trash(self, path: str, place: Place, now: Entry) -> None:
+        try:
+            if now.content != FOLDER:
+                self._trash.keep(path, place, is_draft=path in self._baseline.from_guest)
+        except OSError as error:
+            raise OSError(0, f"The trash cannot take the host's version: {error.strerror}") from None
+
+    def _make_way(self, path: str, place: Place, content: str) -> bool:
+        """Whether `content` is to be put there. Raises `_Conflict`."""
+        now, was = self._current(path, place), self._baseline.entries.get(path)
+        if now is None:
+            return True
+        if now.content == content:
+            self._baseline.entries[path] = now
+            return False
+        if was is not None and was.content == content:
+            return False
+        if was is None or was.content != now.content or self._is_open(path):
+            raise _Conflict(path)
+        self._to_trash(path, place, now)
+        if FOLDER in (content, now.content):
+            try:
+                place.remove()
+            except OSError as error:
+                raise _Conflict(path) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
+        return True
+
+    def _make(self, change: Change) -> None:
+        path = change.path
+        content = link_content(change.to) if change.to else FOLDER
+        with self._tree.at(path) as place, place.part() as part:
+            if change.to:
+                os.symlink(change.to, part.name, dir_fd=part.folder)
+            if self._make_way(path, place, content):
+                if change.to:
+                    part.move_to(place)
+                else:
+                    os.mkdir(place.name, dir_fd=place.folder)
+                self._baseline.entries[path] = Entry(place.stamp(), content)
+                self._baseline.from_guest.add(path)
+        self._next += [] if change.to else [path]
+
+    def _fetch(self, files: list[Change]) -> None:
+        if not files:
+            return
+        self._records.send(op="get")
+        self._records.send_all({"path": change.path, "size": change.size} for change in files)
+        for change in files:
+            head = self._records.receive()
+            if "error" in head:
+                if not head.get("gone"):
+                    self._note_error(change.path, head["error"])
+                continue
+            arrival = _Arrival(self._records, change, head)
+            with self._trying(change.path):
+                self._write(change, arrival)
+            arrival.skip_the_rest()
+
+    def _write(self, change: Change, arrival: _Arrival) -> None:
+        path, floor = change.path, self._settings.min_free_disk
+        if floor and (free := shutil.disk_usage(self._rules.root).free) - change.size < min(floor, free // 2):
+            raise OSError(0, "It would leave the disk less free space than the `min_free_disk` setting")
+        with self._tree.at(path) as place, place.part() as part:
+            old = place.stamp()
+            if old and stat.S_ISREG(old[0]):  # It stays as private, or as shared, as it was.
+                runs = (old[0] & 0o444) >> 2 | stat.S_IXUSR if arrival.mode & stat.S_IXUSR else 0
+                part.write(arrival, old[0] & 0o666 | runs, arrival.mtime, umask=False)
+            else:
+                part.write(arrival, arrival.mode, arrival.mtime)
+            if self._make_way(path, place, arrival.content):
+                part.move_to(place)
+                self._baseline.entries[path] = place.written(arrival.content, arrival.mtime)
+                self._baseline.from_guest.add(path)
+        self._answers.append({"path": path})
+
+    def _settle(self) -> None:
+        if not self._answers and not self._moving:
+            return
+        moves = dict(self._moving)
+        for path in moves:  # First: whatever the guest then does, the host's version is no longer at stake.
+            self._baseline.drop(path, below=True)
+        self._records.send(op="settle")
+        self._records.send_all(
+            [*self._answers, *({"path": path, "move": name} for path, name in moves.items())]
+        )
+        for failure in self._records.receive_all():
+            if self._moving.pop(path := str(failure.get("path")), None) is None:
+                raise Garbled("an answer was about a file that was not asked about")
+            self._note_error(path, failure.get("error"))
+        self.outcome.conflicts |= self._moving
+
+
+class _Arrival:
+    """One file on its way. Reading it raises `OSError` if it does not arrive whole."""
+
+    def __init__(self, records: Records, change: Change, head: dict[str, Any]) -> None:
+        mode, mtime = head.get("mode"), head.get("mtime")
+        if type(mode) is not int or type(mtime) is not int:
+            raise Garbled("a file had no mode or time")
+        self.mode = mode & (0o777 if mode & stat.S_IXUSR else 0o666)
+        self.mtime = max(0, min(mtime, time.time_ns()))
+        self._digest = hashlib.sha256()
+        self._records = records
+        self._chunks = self._receive(change.size)
+        self._error: object = None
+
+    @property
+    def content(self) -> str:
+        return f"{'program' if self.mode & stat.S_IXUSR else 'file'}:{self._digest.hexdigest()}"
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self._digest.update(chunk)
+            yield chunk
+        if self._error is not None:
+            raise OSError(0, str(self._error))
+
+    def skip_the_rest(self) -> None:
+        collections.deque(self._chunks, maxlen=0)
+
+    def _receive(self, size: int) -> Iterator[bytes]:
+        for chunk in self._records.receive_data():
+            if (size := size - len(chunk)) < 0:
+                raise Garbled("a file was larger than was said")
+            yield chunk
+        self._error = self._records.receive().get("error")
+
+
+def _is_spelled(path: str, place: Place) -> bool:
+    return path.rpartition("/")[2] in place.neighbours()
+
+
+def _aside(path: str) -> str:
+    """The name for the guest's version: `data.csv` gives `data.sandbox-1a2b3c.csv`."""
+    stem, suffix = os.path.splitext(path.rpartition("/")[2])
+    return f"{stem[:40]}.sandbox-{os.urandom(3).hex()}{suffix[:16]}"
+
+
+def _weight(path: str) -> int:
+    return 1 + len(path) // _LONG_PATH

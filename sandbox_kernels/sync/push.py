@@ -1,0 +1,81 @@
+"""From the host to the guest."""
+
+from __future__ import annotations
+
+import stat
+
+from ..guest.records import Garbled, Records
+from ..guest.tree import FOLDER, FOLDER_STAMP, Entry, Reading, Scan, Tree, link_content
+from .baseline import UNSURE, Baseline
+
+
+def differences(tree: Tree, scan: Scan, baseline: Baseline) -> list[str]:
+    """The paths that the host has deleted or changed, in the order in which to send them."""
+    entries, changed = baseline.entries, []
+    for path in scan.changed(entries):
+        was = entries.get(path)
+        if was and was.content and was.size in (0, scan.found[path][1]):
+            try:
+                with tree.at(path) as place:
+                    now = place.entry()
+            except OSError:
+                continue
+            if now and now.content == was.content:
+                entries[path] = now
+                continue
+        changed.append(path)
+    return scan.gone(entries) + changed
+
+
+def push(records: Records, tree: Tree, scan: Scan, paths: list[str], baseline: Baseline) -> dict[str, str]:
+    """Gives the guest's errors by path. What vanishes or cannot be read meanwhile is left out."""
+    entries = baseline.entries
+    before = {path: entries.get(path) for path in paths}
+    sent: dict[str, Entry | None] = {}
+    records.send(op="put")
+    for path in paths:
+        entries[path] = UNSURE
+        try:
+            sent[path] = _send(records, tree, path, scan)
+        except OSError:
+            _set(baseline, path, before[path])
+    records.send()
+    errors = {}
+    for failure in records.receive_all():
+        if not isinstance(path := failure.get("path", ""), str) or path not in before:
+            raise Garbled("an answer was about a file that was not sent")
+        sent.pop(path, None)
+        _set(baseline, path, before.pop(path))
+        if "error" in failure:
+            errors[path] = str(failure["error"])[:100]
+    for path, entry in sent.items():
+        baseline.from_guest.discard(path)
+        _set(baseline, path, entry)
+    return errors
+
+
+def _set(baseline: Baseline, path: str, entry: Entry | None) -> None:
+    if entry is None:
+        baseline.drop(path)
+    else:
+        baseline.entries[path] = entry
+
+
+def _send(records: Records, tree: Tree, path: str, scan: Scan) -> Entry | None:
+    stamp = scan.found.get(path)
+    if stamp is None or stamp == FOLDER_STAMP:
+        records.send(path=path, kind=FOLDER if stamp else "gone")
+        return stamp and Entry(stamp, FOLDER)
+    with tree.at(path) as place:
+        if stat.S_ISLNK(stamp[0]):
+            records.send(path=path, kind="link", to=(text := place.link_text()))
+            return Entry(stamp, link_content(text))
+        with Reading(place) as reading:
+            records.send(path=path, kind="file", mode=reading.stamp[0], mtime=reading.stamp[2])
+            content = ""
+            try:
+                records.send_data(reading)
+                content = reading.entry.content
+            finally:
+                records.send(content=content)
+            return reading.entry

@@ -1,0 +1,102 @@
+"""Both ends of a sync in this process, with two real folders and real sockets between them."""
+
+import contextlib
+import os
+import socket
+import tempfile
+import threading
+from pathlib import Path
+
+from sandbox_kernels.guest.services.sync import Sync
+from sandbox_kernels.settings import resolve
+from sandbox_kernels.sync import Courier
+
+
+def contents(folder):
+    """Each path with its bytes, its link's text, or None for a folder."""
+    found = {}
+    for above, folders, files in os.walk(folder):
+        for path in (Path(above, name) for name in folders + files):
+            value = os.readlink(path) if path.is_symlink() else None if path.is_dir() else path.read_bytes()
+            found[str(path.relative_to(folder))] = value
+    return found
+
+
+class Wire:
+    """The guest's socket. It counts the bytes that pass either way, and breaks after `pair.cut_after` of them."""
+
+    def __init__(self, connection, pair):
+        self.connection, self.pair = connection, pair
+
+    def allow(self, data):
+        pair = self.pair
+        if pair.cut_after is not None:
+            data = data[: pair.cut_after]
+            pair.cut_after -= len(data)
+        pair.traffic += len(data)
+        return data
+
+    def recv(self, size):
+        return b"" if self.pair.cut_after == 0 else self.allow(self.connection.recv(size))
+
+    def sendall(self, data):
+        self.connection.sendall(allowed := self.allow(data))
+        if len(allowed) < len(data):
+            raise BrokenPipeError
+
+
+class Pair:
+    """It is the courier's desk too."""
+
+    def __init__(self, host, *, session=None, workspace_mode="copy", **settings):
+        self.host, self.guest = host.folder, Path(tempfile.mkdtemp(dir=host.root))
+        self.trash = host.home / ".local/share/jupyter/sandbox-kernels/trash"
+        self.told, self.traffic, self.cut_after, self.threads = [], 0, None, []
+        settings["workspace_mode"] = workspace_mode
+        self.prepared = host.plan(**settings)
+        chosen = resolve(str(self.host), overrides=settings)
+        self.courier = Courier(self.prepared.copy, chosen, str(self.host), session, self)
+        self.serve = Sync(self.courier.options, {"cwd": str(self.guest)}).serve
+        self.do(self.courier.before_kernel())
+
+    def connect(self, service):
+        def serve():
+            with theirs, contextlib.suppress(OSError):
+                self.serve(Wire(theirs, self))
+
+        ours, theirs = socket.socketpair()
+        ours.settimeout(20)
+        self.threads.append(threading.Thread(target=serve))
+        self.threads[-1].start()
+        return ours
+
+    def tell(self, text):
+        self.told.append(text)
+
+    def record(self, event, **fields):
+        pass
+
+    def do(self, job):
+        try:
+            if job is not None:
+                job()
+        finally:
+            while self.threads:
+                self.threads.pop().join()
+
+    def before(self):
+        self.do(self.courier.before_cell())
+
+    def after(self):
+        """Gives the notices since the last call."""
+        self.do(self.courier.after_cell(None))
+        told, self.told = " ".join(self.told), []
+        return told
+
+    def sync(self):
+        told = self.after()
+        self.before()
+        return told
+
+    def in_trash(self):
+        return {path.read_bytes() for path in self.trash.rglob("*") if path.is_file()}

@@ -1,0 +1,235 @@
+"""An honest guest, and the ways in which a sync could lose the user's work."""
+
+import errno
+import mmap
+import os
+import shutil
+
+import pytest
+
+from sandbox_kernels.errors import SandboxError
+from sandbox_kernels.guest import records, tree
+from tests.sync.pairs import contents
+from tests.workspace.hosts import link, write
+
+
+def test_only_what_changed_moves(host, pair):
+    large = os.urandom(records.CHUNK * 2 + 1)
+    write(host.folder / "large").write_bytes(large)
+    write(host.folder / "module.py", "old")
+    both = pair()
+    assert both.traffic > len(large) and contents(both.guest) == contents(both.host)
+    both.traffic = 0
+    write(both.host / "module.py", "new")
+    write(both.guest / "out/result", "made")
+    for folder in (both.host, both.guest):
+        os.utime(folder / "large")
+    assert both.sync() == "" and both.traffic < 2000
+    expected = {"large": large, "module.py": b"new", "out": None, "out/result": b"made"}
+    assert contents(both.host) == contents(both.guest) == expected
+
+
+def test_modes_and_times(host, pair):
+    write(host.folder / "shared").chmod(0o660)
+    both = pair()
+    write(both.guest / "shared", "new").chmod(0o666)
+    write(both.guest / "tool").chmod(0o6755)
+    os.utime(both.guest / "tool", (1000, 1000))
+    both.sync()
+    assert (both.host / "shared").stat().st_mode & 0o7777 == 0o660
+    tool = (both.host / "tool").stat()
+    assert (tool.st_mode & 0o7700, tool.st_mtime) == (0o700, 1000)
+
+
+def test_a_write_that_leaves_no_time_is_seen_while_the_file_is_mapped(host, pair, monkeypatch):
+    stamp = tree._stamp
+    monkeypatch.setattr(
+        tree, "_stamp", lambda info: (*stamp(info)[:2], 1, 1, 1) if info.st_size == 4 else stamp(info)
+    )
+    both = pair()
+    with open(write(both.guest / "array", "aaaa"), "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        both.sync()
+        memory[:] = b"bbbb"
+    both.sync()
+    assert (both.host / "array").read_text() == "bbbb"
+
+
+def test_a_file_changed_on_both_sides_keeps_both_versions(host, pair):
+    for name in ("data.csv", "same", "edited here", "edited there"):
+        write(host.folder / name)
+    both = pair()
+    for folder, text in ((both.host, "host"), (both.guest, "guest")):
+        write(folder / "data.csv", text)
+        write(folder / "same", "agreed")
+    write(both.host / "edited here", "host")
+    write(both.guest / "edited there", "guest")
+    (both.guest / "edited here").unlink()
+    (both.host / "edited there").unlink()
+    told = both.sync()
+    [aside] = [path.name for path in both.host.glob("data.sandbox-*.csv")]
+    assert f"data.csv as {aside}" in told and "edited here" in told and "same" not in told
+    assert (
+        contents(both.host)
+        == contents(both.guest)
+        == {
+            "data.csv": b"host",
+            aside: b"guest",
+            "same": b"agreed",
+            "edited here": b"host",
+            "edited there": b"guest",
+        }
+    )
+
+
+@pytest.mark.parametrize(("session", "other"), [("/x/open.ipynb", b"guest"), ("renamed.ipynb", b"canary")])
+def test_the_open_notebook_is_never_overwritten_or_deleted(host, pair, session, other):
+    for name in ("open.ipynb", "other.ipynb"):
+        write(host.folder / name)
+    both = pair(session=session)
+    for name in ("open.ipynb", "other.ipynb"):
+        write(both.guest / name, "guest")
+    assert "open notebook" in both.sync()
+    (both.guest / "open.ipynb").unlink()
+    assert "Not deleted" in both.sync()
+    assert [contents(both.host)[name] for name in ("open.ipynb", "other.ipynb")] == [b"canary", other]
+    assert [path.read_text() for path in both.host.glob("open.sandbox-*")] == ["guest"]
+
+
+def test_names_that_differ_only_by_case(host, pair, monkeypatch):
+    write(host.folder / "data")
+    write(host.folder / "folder/own")
+    both = pair()
+    write(both.guest / "X", "1")
+    write(both.guest / "x", "2")
+    assert both.sync() == "" and {"X", "x"} <= contents(both.host).keys()
+
+    def ignoring_case(place, name):
+        if os.readlink(f"/proc/self/fd/{place.folder}").startswith(str(host.folder)):
+            name = next((each for each in place.neighbours() if each.lower() == name.lower()), name)
+        return beside(place, name)
+
+    beside = tree.Place.beside
+    monkeypatch.setattr(tree.Place, "beside", ignoring_case)
+    for name in ("DATA", "FOLDER/own", "new", "NEW"):
+        write(both.guest / name, name)
+    assert "only by case" in both.sync()
+    found = contents(both.host)
+    assert found == contents(both.guest) and found["data"] == found["folder/own"] == b"canary"
+    assert {b"DATA", b"FOLDER/own", b"new", b"NEW"} <= set(found.values())
+
+
+def test_a_fresh_sandbox_deletes_nothing(host, pair):
+    write(host.folder / "sub/file")
+    both = pair()
+    both.serve = pair(exclude="*").serve
+    both.sync()
+    assert contents(host.folder) == {"sub": None, "sub/file": b"canary"}
+
+
+@pytest.mark.parametrize("side", ["host", "guest"])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(host, pair, monkeypatch, side):
+    write(host.folder / "sub/file")
+    both, scan = pair(), tree._scan
+
+    def refusing(inside, *arguments):  # Root can list any folder.
+        if os.readlink(f"/proc/self/fd/{inside.folder}") == str(getattr(both, side) / "sub"):
+            raise PermissionError
+        scan(inside, *arguments)
+
+    monkeypatch.setattr(tree, "_scan", refusing)
+    both.before()
+    if side == "guest":
+        with pytest.raises(SandboxError, match="cannot be listed"):
+            both.after()
+    assert (both.host / "sub/file").exists() and (both.guest / "sub/file").exists()
+
+
+def test_a_list_that_is_cut_off_deletes_nothing(host, pair):
+    for number in range(100):
+        write(host.folder / str(number))
+    both = pair()
+    for path in both.guest.iterdir():
+        path.unlink()
+    both.cut_after = 2000
+    with pytest.raises(SandboxError, match="could not be synced"):
+        both.after()
+    assert len(contents(both.host)) == 100
+    both.cut_after = None
+    assert str(both.trash) in both.after() and contents(both.host) == {}
+
+
+@pytest.mark.parametrize(("source", "target"), [("host", "guest"), ("guest", "host")])
+def test_a_cut_connection_leaves_no_half_file(host, pair, source, target):
+    write(host.folder / "file", "old")
+    both = pair()
+    write(getattr(both, source) / "file", "x" * 1_000_000)
+    both.cut_after = 600_000
+    with pytest.raises(SandboxError, match="could not be synced"):
+        both.sync()
+    assert contents(getattr(both, target)) == {"file": b"old"}
+    both.cut_after = None
+    both.sync()
+    assert contents(getattr(both, target)) == {"file": b"x" * 1_000_000}
+
+
+@pytest.mark.parametrize("other_disk", [False, True])
+def test_deleted_and_overwritten_files_are_in_the_trash(host, pair, monkeypatch, other_disk):
+    def refusing(*arguments, **keywords):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    if other_disk:
+        monkeypatch.setattr(os, "link", refusing)
+    for name in ("sub/deleted", "overwritten"):
+        write(host.folder / name, name)
+    link(host.folder / "link", "overwritten")
+    both = pair()
+    shutil.rmtree(both.guest / "sub")
+    (both.guest / "link").unlink()
+    write(both.guest / "overwritten", "new")
+    both.sync()
+    assert contents(both.host) == {"overwritten": b"new"}
+    assert both.in_trash() == {b"sub/deleted", b"overwritten", b"A link to overwritten\n"}
+
+
+def test_without_a_trash_nothing_is_deleted(host, pair):
+    write(host.folder / "file")
+    both = pair()
+    write(both.trash)
+    (both.guest / "file").unlink()
+    with pytest.raises(SandboxError, match="Not copied back"):
+        both.after()
+    assert (both.host / "file").exists()
+
+
+def test_the_trash_is_bounded_and_churn_does_not_empty_it(host, pair):
+    write(host.folder / "file", "the user's")
+    both = pair(disk="1M")
+    stale, recent = (write(both.trash / name / "1/file", name) for name in ("stale", "recent"))
+    os.utime(stale.parents[1], (0, 0))
+    for number in range(20):
+        write(both.guest / "file", f"{number:02}" * 100_000)
+        both.sync()
+    kept = both.in_trash()
+    assert sum(map(len, kept)) <= 1 << 20 and recent.exists() and not stale.exists()
+    assert {b"the user's", b"18" * 100_000} <= kept
+
+
+def test_a_full_sandbox_fails_the_cell_until_there_is_room(host, pair, monkeypatch):
+    def full(place, chunks, *arguments):
+        next(iter(chunks))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    both = pair()
+    write(both.host / "file", "x" * 600_000)
+    with monkeypatch.context() as patch, pytest.raises(SandboxError, match=r"file \(No space.*`disk`"):
+        patch.setattr(tree.Place, "write", full)
+        both.before()
+    both.before()
+    assert contents(both.guest) == contents(both.host)
+
+
+def test_a_folder_that_outgrows_the_sandbox_fails_the_cell(host, pair):
+    both = pair(disk="2M")
+    os.truncate(write(both.host / "data/large"), 3 << 20)
+    with pytest.raises(SandboxError, match=r"data \(3M\).*`exclude`"):
+        both.before()
