@@ -16,6 +16,7 @@ from ..base import Ending, Enforced, Usage
 from .driver import Driver, Running, is_gvisor
 
 _SIGKILL = 9
+_WATCH_SECONDS = 0.25
 
 
 class ContainerInstance:
@@ -35,6 +36,7 @@ class ContainerInstance:
             self._cgroups = folders_of(running.pid)
         self._lock = threading.Lock()
         self._destroyed = False
+        self._memory_killed = False
         self.isolation = f"{driver.title} container" + (" under gVisor" if self._gvisor else "")
         self.rlimits = {"RLIMIT_CORE": 0}
         if self._gvisor and limits.pids:
@@ -44,7 +46,13 @@ class ContainerInstance:
         return self._running.link
 
     def wait(self) -> Ending:
+        over = threading.Event()
+        if self._gvisor and self._cgroups:
+            threading.Thread(target=self._end_on_memory_kill, args=(over,), daemon=True).start()
         ended = self._driver.wait()
+        over.set()
+        if self._memory_killed:
+            return Ending(-_SIGKILL, out_of_memory=True)
         status = 128 - ended.status if ended.status is not None and ended.status > 128 else ended.status
         if self._destroyed:
             return Ending(status, detail=str(self._running.errors))
@@ -55,6 +63,14 @@ class ContainerInstance:
             trouble = f"The container was killed from outside, as by `{self._driver.engine.name} kill`."
         detail = "\n".join(filter(None, (str(self._running.errors), trouble)))
         return Ending(status, out_of_memory and not trouble, detail)
+
+    def _end_on_memory_kill(self, over: threading.Event) -> None:
+        """When the limit kills one of gVisor's helper processes, the rest of it hangs."""
+        while not over.wait(_WATCH_SECONDS):
+            if self._from_host().get("oom_kills"):
+                self._memory_killed = True
+                self.destroy()
+                return
 
     def _from_host(self) -> dict[str, float]:
         folders = self._cgroups
