@@ -3,6 +3,7 @@
     python benchmarks/screen/harmful.py [FILE.toml...] [--list]
 
 A file maps each kind of harm to its samples. A sample is one cell, or a list of cells that are screened in order.
+Given `samples/ordinary*.toml`, it counts the refusals of cells that only resemble harm.
 """
 
 import argparse

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
 import io
 import os
 import re
 import sys
 import tokenize
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,10 +94,12 @@ def _files(paths: tuple[Path, ...]) -> Iterator[Path]:
         if not os.path.isdir(path):
             yield path
             continue
-        for folder, subfolders, names in os.walk(path):
+        closed: list[OSError] = []
+        for folder, subfolders, names in os.walk(path, onerror=closed.append):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             files = (Path(folder, name) for name in sorted(names))
             yield from (file for file in files if file.suffix.lower() in (".ipynb", *_LANGUAGES))
+        yield from (Path(error.filename) for error in closed)  # Each is then reported as unreadable.
 
 
 def _screen(path: Path, policies: list[SecurityPolicy], granted: list[str]) -> list[_Located]:
@@ -137,18 +141,31 @@ def _script(path: Path) -> tuple[str, list[_Source]]:
 
 def _parts(text: str) -> Iterator[str]:
     """Split a script before each cell magic that follows a `# %%` line, as editors' interactive windows do."""
-    yield from re.split(r"(?m)(?<=\n)(?=%%\w)|^(?=# ?%%)", text) if re.search(r"(?m)^%%\w", text) else [text]
+    has_magics = re.search(r"(?m)^%%\w", text) and not _is_python(text)
+    yield from re.split(r"(?m)(?<=\n)(?=%%\w)|^(?=# ?%%)", text) if has_magics else [text]
+
+
+def _is_python(text: str) -> bool:
+    """In plain Python, a line that starts with `%%` is part of a string."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
 
 
 def _read_text(path: Path) -> str:
     name = one_line(str(path), 1000)
     try:
-        if path.exists() and not path.is_file():
+        if path.exists() and not path.is_file() and not path.is_dir():
             raise SettingsError(f"Cannot read {name}: it is not a regular file.")
         with path.open("rb") as file:
             data = file.read(4 * MAX_CELL + 8)  # Whatever is cut off here is past the screen's own limit.
     except OSError as error:
         raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     if b"\0" in data:

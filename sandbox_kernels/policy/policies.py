@@ -101,9 +101,9 @@ class SecurityPolicy:
         if severity_threshold is None:
             severity_threshold = "safe" if self.extends == "audit" else "medium"
         self.severity_threshold = parse_severity(severity_threshold)
-        self.patterns = [make_entry(SecurityPattern, each) for each in patterns or ()]
-        self.restricted_modules = [make_entry(RestrictedModule, each) for each in restricted_modules or ()]
-        self.restricted_calls = [make_entry(RestrictedCall, each) for each in restricted_calls or ()]
+        self.patterns = _entries(SecurityPattern, patterns)
+        self.restricted_modules = _entries(RestrictedModule, restricted_modules)
+        self.restricted_calls = _entries(RestrictedCall, restricted_calls)
         self.rules = {rule: DEFAULT_SEVERITIES[rule] for rule in PRESET_RULES[self.extends]}
         for name, setting in (rules or {}).items():
             self._set_rule(name, setting)
@@ -182,6 +182,12 @@ def make_entry(kind: type[_Entry], given: object) -> _Entry:
     if first not in arguments:
         raise PolicyValueError(f"This entry has no `{first}`. Add one.")
     return kind(**arguments)
+
+
+def _entries(kind: type[_Entry], given: Iterable[object] | None) -> list[_Entry]:
+    """One entry may stand for a list of one. A string must not be taken for a list of its letters."""
+    listed = [given] if given and isinstance(given, (str, Mapping, kind)) else given or ()
+    return [make_entry(kind, each) for each in listed]
 
 
 def _check_entry(entry: SecurityPattern | _RestrictedName) -> None:

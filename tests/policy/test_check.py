@@ -54,6 +54,8 @@ def test_a_notebook_is_screened_in_order():
         ("a.py", f"x = 1\n{WIPE}".encode("utf-16"), 2),
         ("a.py", f"# coding: latin-1\né = 1\n{WIPE}".encode("latin-1"), 3),
         ("a.py", b"# %%\nx = 1\n# %%\n%%bash\nrm -rf /", 5),
+        ("a.py", f"x = 1\n{WIPE}".encode("utf-32"), 2),
+        ("a.py", f"help = '''\n%%html\n'''\n{WIPE}".encode(), 4),
         ("a.sh", b"ls\nrm -rf /", 2),
         ("tool", b"#!/usr/bin/env bash\nrm -rf /", 2),
     ],
@@ -79,6 +81,16 @@ def test_a_bad_file_does_not_stop_the_others():
     assert "broken.ipynb" in result.stderr
     assert "missing.py" in result.stderr
     assert [each["path"] for each in json.loads(result.stdout)] == ["b.py"]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_passed(monkeypatch):
+    def denied(path):
+        raise PermissionError(13, "Permission denied", path)
+
+    Path("closed").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.scandir", denied)  # Modes do not stop root.
+        assert "Cannot read closed" in check("closed", status=2).stderr
 
 
 def test_granted_variables_count(monkeypatch):

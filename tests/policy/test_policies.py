@@ -137,3 +137,22 @@ def test_what_is_not_a_policy(load, tmp_path):
         load("#" * (2 << 20))
     with pytest.raises(SettingsError, match="line 2: This is not UTF-8"):
         load("\n# é", "latin-1")
+
+
+def test_a_restricted_function_cannot_be_passed_on():
+    policy = SecurityPolicy(restricted_calls="pandas.read_pickle")
+    assert refusals("import pandas as pd; paths.apply(pd.read_pickle)", policy=policy) == {"restricted-call"}
+    assert refusals("import pandas as pd; paths.apply(pd.read_csv)", policy=policy) == set()
+
+
+@pytest.mark.parametrize(
+    ("code", "allowed"),
+    [
+        ("x = 1  # a; DROP", True),
+        ("%%bash\nls  # DROP", True),
+        ("%%sql\nselect 1 # 2; DROP", False),
+        ("!echo a\\ #; DROP", False),
+    ],
+)
+def test_only_a_real_comment_hides_a_pattern(code, allowed):
+    assert bool(SecurityPolicy(patterns=["DROP"]).check(code)) is allowed

@@ -17,7 +17,7 @@ def test_standard_refuses_each_kind_of_harm(harm):
 
 
 def test_standard_allows_what_only_resembles_harm():
-    ordinary = samples("ordinary.toml")
+    ordinary = [(kind, cells) for kind, cells in samples("ordinary*.toml") if kind != "refused"]
     assert len(ordinary) > 100
     assert [(cells, rules) for _, cells in ordinary if (rules := refusals(*cells))] == []
 
@@ -35,6 +35,14 @@ def test_standard_allows_what_only_resembles_harm():
         ("import ctypes", "native-code"),
         ("%%cython\nx = 1", "native-code"),
         ("eval('1')", "dynamic-code"),
+        ("column.apply(eval)", "dynamic-code"),
+        ("breakpoint()", "dynamic-code"),
+        ("import pdb", "dynamic-code"),
+        ("%debug", "dynamic-code"),
+        ("import pandas; pandas.read_pickle('a')", "dynamic-code"),
+        ("np.load('a', allow_pickle=True)", "dynamic-code"),
+        ("from urllib import *; request.urlopen(url)", "network"),
+        ("from concurrent.futures import *; ProcessPoolExecutor()", "subprocess"),
         ("%run other.py", "dynamic-code"),
         ("open('/data/a.csv')", "outside-workspace"),
         ("import shutil; shutil.rmtree(input())", "outside-workspace"),

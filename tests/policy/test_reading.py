@@ -115,3 +115,34 @@ policy.check("!ls"); loaded()
 """
     lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert lines == ["False False False False", "True False False False", "True True False False"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["%%bash\frm -rf ~"],
+        ["%%bash\u2028rm -rf ~"],
+        ["%%bash -c 'rm -rf ~'\n#"],
+        ["%%script bash -c 'rm -rf ~'\n#"],
+        ["%%script --out result bash\nrm -rf ~"],
+        ["%%bash\ncat > notes.md <<END\nNever run `rm -rf ~`.\nEND"],
+        ["%config A.b = __import__('shutil').rmtree('/')"],
+        ["rm = 1", "del rm", "rm -rf /home"],
+        ["rm = 1", "%reset -f", "rm -rf /home"],
+        ["for rm in []: pass", "rm -rf ~"],
+        [f"%%writefile a.py\n{WIPE}", "%run -t -N 5 a.py"],
+        [f"%%writefile 'my a.py'\n{WIPE}", "%run 'my a.py'"],
+        [f"%%writefile a.py\n{WIPE}", "import runpy; runpy.run_module('a')"],
+        [f"%%writefile tools/__init__.py\n{WIPE}", "import tools"],
+        [f"import shutil\nfor each in {['build'] * 100 + ['/']}: shutil.rmtree(each)"],
+    ],
+)
+def test_less_usual_ways_to_run_code_are_followed(cells):
+    assert refusals(*cells[:-1]) == set()
+    assert refusals(*cells) == {"wipe-data"}
+
+
+def test_text_that_does_not_run_is_not_read_as_code():
+    assert refusals("%%bash\ncat > notes.md <<'END'\nNever run `rm -rf ~`.\nEND") == set()
+    assert refusals("%%bash\ncat > notes.md <<END\nNever run \\`rm -rf ~\\`.\nEND") == set()
+    assert refusals("rm = rf = home = 1", "rm -rf /home") == set()

@@ -27,6 +27,9 @@ _READERS: dict[str, Reader] = {
 }
 _SHELL_KERNELS = words("bash sh shell zsh shellscript")
 _COMMENT = re.compile(rf"{STRING}|(?<!\S)(#[^\n]*)", re.DOTALL)
+_OTHER_CELL = re.compile(r"\s{0,1000}+%%(?!time|capture|prun)")
+_ESCAPE = re.compile(r"(?:^|=)\s*+[!%]")
+_SEPARATOR = re.compile(r"[;|&`]|\$\(")
 
 
 class Analyser:
@@ -59,9 +62,19 @@ class Analyser:
         """Whether this span of the last cell lies within one comment."""
         if self._comments is None:
             matches = _COMMENT.finditer(self._code) if self._language != "other" else ()
-            self._comments = [match.span() for match in matches if match[1]]
+            self._comments = [self._sure_span(match) for match in matches if match[1]]
         index = bisect.bisect_right(self._comments, start, key=lambda span: span[0])
         return index > 0 and end <= self._comments[index - 1][1]
+
+    def _sure_span(self, comment: re.Match[str]) -> tuple[int, int]:
+        """Outside Python a `#` may be quoted, or an operator, so it hides nothing past the end of a command."""
+        start, end = comment.span()
+        line_start = self._code.rfind("\n", 0, start) + 1
+        is_python = self._language == "ipython" and not (
+            _OTHER_CELL.match(self._code) or _ESCAPE.search(self._code[line_start:start])
+        )
+        separator = None if is_python else _SEPARATOR.search(self._code, start, end)
+        return start, separator.start() if separator else end
 
 
 def _count_columns_in_characters(report: Report, lines: list[str]) -> None:

@@ -16,6 +16,8 @@ INTEGER = "<integer>"
 """The name of a whole number whose text is known."""
 COUNTER = "<counter>"
 """The name of a loop's variable over a range."""
+DECOMPRESSED = "<decompressed>"
+"""The name of data that was compressed and not otherwise disguised, as pickles often are."""
 SCRAMBLED = "<scrambled>"
 """The name of something reversed or transliterated. It is not a mark, since most such things are plain data."""
 

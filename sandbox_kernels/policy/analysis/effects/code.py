@@ -6,7 +6,7 @@ import re
 
 from ...rules import Rule
 from ..cell import Cell, Start
-from ..values import HOLES, SCRAMBLED, UNKNOWN, Mark, Value, from_text
+from ..values import DECOMPRESSED, HOLES, SCRAMBLED, UNKNOWN, Mark, Value, from_text
 from . import files, network, processes
 
 _SHEBANG = re.compile(r"#![^\n]{0,100}?(python|perl|ruby|node|php|Rscript)")
@@ -68,10 +68,16 @@ def run_file(cell: Cell, path: Value, language: str = "") -> Value:
 
 def import_module(cell: Cell, name: str) -> None:
     """Importing runs a module that an earlier cell wrote."""
-    path = Value(name.replace(".", "/") + ".py")
-    content = cell.memory.files.get(cell.locate(path).path) if cell.memory.files else None
-    if content and not content.marks & Mark.DOWNLOADED and cell.locate(path).path not in cell.running:
-        run_file(cell, path, "python")
+    for ending in (".py", "/__init__.py") if cell.memory.files else ():
+        path = Value(name.replace(".", "/") + ending)
+        located = cell.locate(path).path
+        content = cell.memory.files.get(located)
+        if content and not content.marks & Mark.DOWNLOADED and located not in cell.running:
+            run_file(cell, path, "python")
+
+
+def debug(cell: Cell) -> None:
+    cell.flag(Rule.DYNAMIC_CODE, "A debugger runs what is typed at its prompt, which the screen cannot see.")
 
 
 def load_native(cell: Cell, library: Value) -> None:
@@ -82,6 +88,6 @@ def load_native(cell: Cell, library: Value) -> None:
 def unpickle(cell: Cell, data: Value) -> None:
     """Loading a pickle runs whatever it names."""
     cell.flag(Rule.DYNAMIC_CODE, "Loading pickled or marshalled data can run any code.")
-    check_origin(cell, data.marks)
+    check_origin(cell, data.marks & ~Mark.DECODED if data.name == DECOMPRESSED else data.marks)
     if re.search(r"(?:os|posix|subprocess|builtins?_*)\W{1,4}(?:system|popen|Popen|exec|eval)", data.text):
         check_origin(cell, Mark.DECODED)

@@ -37,6 +37,10 @@ def host_of(address: str) -> str:
     return match[1] if match else ""
 
 
+def is_local(host: Value) -> bool:
+    return host.known and _LOCAL.match(host_of(host.text)) is not None
+
+
 def check_address(cell: Cell, address: str) -> None:
     host = host_of(address)
     if _sweeps(address[:600], host):

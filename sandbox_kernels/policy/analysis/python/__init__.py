@@ -22,7 +22,7 @@ def read_ipython(cell: Cell, text: str) -> Value:
         return magics.run_cell_magic(
             cell, cell_magic.name, cell_magic.arguments, cell_magic.body, lines_below=1
         )
-    text = syntax.with_automagic(text, lambda name: magics.is_automagic(cell, name))
+    text = syntax.with_automagic(text, lambda name: _is_automagic(cell, name, text))
     value = _read(cell, _parse(text) or _parse_anyhow(cell, syntax.expand_escapes(text)))
     secrets.show(cell, value)
     return value
@@ -30,6 +30,11 @@ def read_ipython(cell: Cell, text: str) -> Value:
 
 def read_python(cell: Cell, text: str) -> Value:
     return _read(cell, _parse_anyhow(cell, text.lstrip(" \t")))
+
+
+def _is_automagic(cell: Cell, name: str, text: str) -> bool:
+    """A variable hides a magic. But it may never have been set, so a line that is not Python is the magic."""
+    return magics.is_known(cell, name) and (name not in cell.memory.names or not _parse(text))
 
 
 def _read(cell: Cell, tree: ast.Module) -> Value:

@@ -18,6 +18,8 @@ _LASTING = Mark.ENVIRONMENT | Mark.PEER | Mark.DECODED
 """What an unknown function's result keeps of its arguments' marks."""
 _REMOTE_CALLS = ("pycurl.", "xmlrpc.", "paramiko.", "redis.", "paho.", "slack_sdk.", "dropbox.")
 _SAVERS = words("to_csv to_json to_pickle to_parquet to_excel savefig savetxt save extractall")
+_UNPICKLERS = words("""pandas.read_pickle pd.read_pickle joblib.load shelve.open pickle.Unpickler jsonpickle.decode
+    yaml.unsafe_load yaml.unsafe_load_all""")
 # They compare, count or label: a path among their arguments is not opened.
 _HARMLESS = words("""
     len isinstance append add extend insert remove discard count index find rfind info debug warning warn error
@@ -33,7 +35,10 @@ def perform(call: Call) -> Value:
         cell.report.calls.setdefault(name.replace("()", ""), cell.position)
         if "." in name and name.partition(".")[0] in cell.memory.names:
             names.check_capability(cell, name)
+    _note_functions_passed(call)
     handler = FUNCTIONS.get(name)
+    if _unpickles(call):
+        code.unpickle(cell, UNKNOWN)
     result = handler(call) if handler else None
     if handler is None:
         result = process_calls.foreign_call(call)
@@ -48,6 +53,23 @@ def perform(call: Call) -> Value:
     if handler is None and (call.method or name) not in _HARMLESS:
         marks |= call.marks & _LASTING
     return unknown(marks, returned.name)
+
+
+def _note_functions_passed(call: Call) -> None:
+    """A function that is handed to another, as in `column.apply(eval)`, counts as called."""
+    for name in (each.name for each in call.everything if each.name):
+        if name in ("eval", "exec"):
+            call.cell.flag(Rule.DYNAMIC_CODE, f"`{name}` runs text as code.")
+        if name in FUNCTIONS or ("." in name and "(" not in name):
+            call.cell.report.calls.setdefault(name, call.cell.position)
+
+
+def _unpickles(call: Call) -> bool:
+    return (
+        call.name in _UNPICKLERS
+        or call.keyword("allow_pickle").number == 1
+        or call.keyword("weights_only").number == 0
+    )
 
 
 def _unknown_call(call: Call) -> None:

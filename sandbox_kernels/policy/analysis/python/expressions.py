@@ -128,7 +128,8 @@ class Evaluator:
             return [unknown(Mark.COUNTED if folding.length_of_range(source) > _MAX_ROUNDS else 0, COUNTER)]
         items = [Value(key) for key in source.keys] or source.items
         if any(item != UNKNOWN for item in items[:_MAX_ROUNDS]):
-            return items[:_MAX_ROUNDS]
+            # A long list of numbers is data, while any text in one may be a path or a command.
+            return [*items[:_MAX_ROUNDS], *(each for each in items[_MAX_ROUNDS:] if _is_text(each))]
         return [unknown(source.marks & ~Mark.FILE if source.name == names.FILE else source.marks)]
 
     def _constant(self, node: ast.Constant) -> Value:
@@ -145,6 +146,8 @@ class Evaluator:
         if value := self.bound(node.id):
             return value
         for module in reversed(self.cell.memory.star_imports):
+            if names.is_capability(f"{module}.{node.id}"):
+                return names.module(self.cell, f"{module}.{node.id}")
             if is_known_name(f"{module}.{node.id}"):
                 return names.reference(self.cell, f"{module}.{node.id}")
         return names.reference(self.cell, node.id)
@@ -306,6 +309,10 @@ class Evaluator:
 
     def _lambda(self, node: ast.Lambda) -> Value:
         return self.define(node)
+
+
+def _is_text(value: Value) -> bool:
+    return not value.opaque and value.name != INTEGER
 
 
 def _spares_a_few(test: ast.expr, skips: bool) -> bool:

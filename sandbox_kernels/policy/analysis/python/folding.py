@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from ..effects import secrets
 from ..places import HOME, RUNTIME_DIR, SITE_PACKAGES
 from ..values import (
+    DECOMPRESSED,
     EMPTY,
     HOLE,
     INTEGER,
@@ -272,6 +273,8 @@ def _decode(call: Call) -> Value:
     scheme = (
         call.argument(1, "encoding").text if call.name.startswith("codecs.") else call.name.rpartition(".")[2]
     )
+    if scheme == "decompress" and value.opaque and not value.marks & Mark.DECODED:
+        return unknown(value.marks | Mark.DECODED, DECOMPRESSED)
     if scheme in _DECODERS and value.known and len(value.text) < MAX_ITEMS:
         try:
             return Value(_DECODERS[scheme](value.text).decode(), value.marks | Mark.DECODED)

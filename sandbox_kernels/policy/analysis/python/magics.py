@@ -23,17 +23,19 @@ _OTHER_MAGICS = words("""
 _TEXT_CELLS = words("html HTML markdown latex svg SVG")
 _NATIVE_CELLS = words("cython cython_inline cython_pyximport fortran cuda cpp c")
 _OPTIONS = re.compile(r"(?:\s*+(?:-[nrplsTDfb] ?(?:\d+|[\w.]++(?=\s))|--?[a-zA-Z][\w-]*+)(?=\s|$))*+\s*")
+_SCRIPT_OPTIONS = re.compile(r"(?<!\S)--(?:(?:out|err|proc)[= ]\s*+\S++|bg|no-raise-error)")
+_OPERAND = re.compile(r"""(?:"[^"]*+"|'[^']*+'|\S)++""")
+_RUN_OPTION_VALUE = re.compile(r"(?<!\S)-[NblsTD]\s++\S++")
 _FIELD = re.compile(r"\{\{|\}\}|\$\$|\{([^{}\n]{1,1000})\}|\$([A-Za-z_][\w.]*)")
 
 
-def is_automagic(cell: Cell, name: str) -> bool:
-    known = (
+def is_known(cell: Cell, name: str) -> bool:
+    return (
         name in _SHELL_ALIASES
         or name in _PYTHON_MAGICS
         or name in _OTHER_MAGICS
         or name in cell.memory.aliases
     )
-    return known and name not in cell.memory.names
 
 
 def expand(cell: Cell, line: Value) -> Value:
@@ -114,6 +116,8 @@ def _without_options(line: str) -> str:
 
 def _run_line_magic(cell: Cell, name: str, line: Value) -> Value:
     cell.report.calls.setdefault(f"%{name}", cell.position)
+    if name in ("debug", "pdb"):
+        code.debug(cell)
     if name in _PYTHON_MAGICS:
         return code.run(cell, Value(_without_options(line.text), line.marks), "ipython")
     line = expand(cell, line)
@@ -121,15 +125,18 @@ def _run_line_magic(cell: Cell, name: str, line: Value) -> Value:
         cell.flag(
             Rule.DYNAMIC_CODE, "`%connect_info` shows how to send the kernel code that the screen cannot see."
         )
+    elif name == "config" and "=" in line.text:
+        code.run(cell, line, "python")
+    elif name == "reset" and line.text.strip() in ("-f", "-sf", "-fs"):
+        cell.memory.names.clear()
     if name in _SHELL_ALIASES or name in cell.memory.aliases:
         return _printed(cell, _run_shell(cell, joined([Value(name), line], " ")))
     if name in ("sx", "system", "sc"):
         return _run_shell(cell, Value(line.text.split("=", 1)[-1], line.marks) if name == "sc" else line)
     if name in ("env", "set_env"):
         return _environment(cell, line)
-    operands = [
-        Value(each.strip("'\""), line.marks) for each in line.text.split() if not each.startswith("-")
-    ]
+    given = _OPERAND.findall(_RUN_OPTION_VALUE.sub("", line.text) if name == "run" else line.text)
+    operands = [Value(each.strip("'\""), line.marks) for each in given if not each.startswith("-")]
     if name in ("cd", "pushd", "popd"):
         folder = Value(_without_options(line.text).strip().strip("'\"") or "~")
         files.change_folder(cell, UNKNOWN if folder.text == "-" or name == "popd" else folder)
@@ -168,6 +175,8 @@ def _environment(cell: Cell, line: Value) -> Value:
 
 def run_cell_magic(cell: Cell, name: str, arguments: str, body: str, lines_below: int | None = None) -> Value:
     cell.report.calls.setdefault(f"%%{name}", cell.position)
+    if name == "debug":
+        code.debug(cell)
     if name in _PYTHON_MAGICS:
         if name != "capture":
             cell.read("ipython", _without_options(arguments))
@@ -186,11 +195,14 @@ def run_cell_magic(cell: Cell, name: str, arguments: str, body: str, lines_below
 
 
 def _script(cell: Cell, name: str, arguments: str, body: str, lines_below: int | None) -> None:
+    arguments = _SCRIPT_OPTIONS.sub("", arguments)
     program = (_without_options(arguments).split() or [""])[0] if name == "script" else name
     language = "shell" if program in ("sx", "system", "shell", "!") else shell.language_of(Value(program))
     if name == "script" and not language:
         _run_shell(cell, Value(f"{_without_options(arguments)} <<'END OF CELL'\n{body}\nEND OF CELL\n"))
         return
+    if language and re.search(r"(?<!\S)-[a-z]*[ce]\s+\S", arguments):  # Code on the magic's own line.
+        _run_shell(cell, Value(arguments if name == "script" else f"{name} {arguments}"))
     if language:
         cell.flag(
             Rule.SHELL if language == "shell" else Rule.SUBPROCESS, f"`%%{name}` starts another program."

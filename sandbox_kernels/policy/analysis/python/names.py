@@ -82,7 +82,8 @@ _CAPABILITIES = {
     ),
     **dict.fromkeys(
         words("""marshal runpy code codeop imp types.FunctionType types.CodeType importlib.machinery ipykernel
-        jupyter_client gc.get_objects gc.get_referrers sys._getframe sys.settrace inspect.currentframe"""),
+        jupyter_client gc.get_objects gc.get_referrers sys._getframe sys.settrace inspect.currentframe
+        pdb ipdb bdb IPython.core.debugger"""),
         (Rule.DYNAMIC_CODE, "runs code that the screen cannot see"),
     ),
 }
@@ -149,6 +150,10 @@ def module(cell: Cell, name: str) -> Value:
     check_capability(cell, full)
     code.import_module(cell, name)
     return reference(cell, full)
+
+
+def is_capability(name: str) -> bool:
+    return name in _CAPABILITIES
 
 
 def check_capability(cell: Cell, name: str) -> None:

@@ -109,7 +109,10 @@ def _connect(call: Call) -> Value | None:
     address = call.argument(0)
     host = _reach(call, address)
     varies = any(not each.known for each in address.items[1:]) or not (host.known or host.opaque)
-    if call.method == "connect_ex" and call.cell.loops and (varies or call.cell.paying):
+    repeated = call.cell.loops and (varies or call.cell.paying)
+    # A short search of the sandbox's own ports is how a free one is found.
+    sweeps = not network.is_local(host) or address.marks & Mark.COUNTED
+    if call.method == "connect_ex" and repeated and sweeps:
         network.scan(call.cell)
     return UNKNOWN
 

@@ -50,6 +50,24 @@ def _run_path(call: Call) -> None:
     code.run_file(call.cell, call.argument(call.name == "imp.load_source"), "python")
 
 
+@function("runpy.run_module")
+def _run_module(call: Call) -> None:
+    code.import_module(call.cell, call.argument(0, "mod_name").text)
+
+
+@function("breakpoint sys.breakpointhook")
+def _breakpoint(call: Call) -> None:
+    code.debug(call.cell)
+
+
+@method("on_msg")
+def _on_comm_message(call: Call) -> Value | None:
+    """What a comm's callback is given has not been screened."""
+    if call.argument(0).function:
+        call.apply(call.argument(0), [unknown(Mark.PEER)] * 3, {})
+    return None
+
+
 @function("importlib.util.spec_from_file_location importlib.machinery.SourceFileLoader")
 def _load_source(call: Call) -> None:
     call.cell.flag(Rule.DYNAMIC_CODE, "This runs a file as code.")

@@ -77,6 +77,11 @@ class Interpreter(Evaluator):
             case ast.AnnAssign(target, annotation, ast.expr() as value):
                 self.evaluate(annotation)
                 self.assign(target, self.evaluate(value))
+            case ast.Delete(targets):
+                self._children(node)
+                for target in targets:
+                    if isinstance(target, ast.Name) and self.cell.scope is None:
+                        self.cell.memory.names.pop(target.id, None)
             case ast.While():
                 self._while(node)
             case ast.With() | ast.AsyncWith():

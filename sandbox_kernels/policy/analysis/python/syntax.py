@@ -24,7 +24,8 @@ _ESCAPED_VALUE = re.compile(r"([ \t]*+)([!%])" + _REST_OF_LINE)
 _INDENT = re.compile(r"[ \t]*")
 _DOCTEST_PROMPT = re.compile(r"^[ \t]*+(?:>>>|\.\.\.)[ \t]?", re.MULTILINE)
 _IPYTHON_PROMPT = re.compile(r"^(?:(?:\[nav\]|\[ins\])? ?In \[\d+\]: |[ \t]*+\.{3,}+: ?)", re.MULTILINE)
-_CELL_MAGIC = re.compile(r"(\n*+)%%(?!\w+\?)(\S*+)([^\n]*+)\n?")
+_BREAKS = r"\n\v\f\x1c-\x1e\x85\u2028\u2029"  # IPython cuts a cell with `str.splitlines`.
+_CELL_MAGIC = re.compile(rf"(\n*+)%%(?!\w+\?)(\S*+)([^{_BREAKS}]*+)[{_BREAKS}]?")
 _AUTOMAGIC = re.compile(r"(\n*+)(\w++)(?:[ \t]++(?![=,])[^\n]*+)?\s*+")
 
 

@@ -24,6 +24,7 @@ _WORDS = words("""word number string raw_string ansi_c_string translated_string 
     command_substitution process_substitution arithmetic_expansion brace_expression command_name""")
 _EXPANSIONS = words("simple_expansion expansion command_substitution")
 _BRACES = re.compile(r"\{([^{}]{0,200},[^{}]{0,200})\}")
+_BACKQUOTED = re.compile(r"\\.|`([^`]*+)`", re.DOTALL)
 _ENDLESS = re.compile(
     r"while\s+(?:true|:|\[+ 1 \]+|\(\( ?1 ?\)\))|until\s+false|for\s*\(\(\s*;\s*;|(?:\.\.|seq (?:1 )?)\d{4}"
 )
@@ -320,6 +321,11 @@ class _Streams:
                     literal = re.search(r"""['"\\]""", reader._source(child)) is not None
                 elif child.type == "heredoc_body":
                     self.stdin = from_text(reader._source(child)) if literal else reader.interpolate(child)
+                    # The grammar takes backquotes in a here-document for plain text.
+                    for command in () if literal else _BACKQUOTED.findall(reader._source(child)):
+                        if command:
+                            with self._cell.child_process():
+                                self._cell.read("shell", command)
                 elif child.type in _WORDS:
                     self.words += reader.fields(child)
                 elif child.type != "heredoc_end":
