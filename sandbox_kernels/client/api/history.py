@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,16 +42,15 @@ class History:
     def note(self, text: str) -> None:
         self._append("markdown", f"*{text}*")
 
-    def to_notebook(self, metadata: Json, path: str | os.PathLike[str] | None) -> NotebookNode:
+    def to_notebook(self, metadata: Json, path: Path | None) -> NotebookNode:
         import nbformat
 
         notebook: NotebookNode = nbformat.from_dict(
             {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": self._cells}
         )
         if path is not None:
-            target = Path(path).absolute()
             text = nbformat.v4.writes(notebook) + "\n"
-            files.write(target.parent.resolve() / target.name, text.encode(errors="replace"))
+            files.write(path, text.encode(errors="replace"))
         return notebook
 
     def _append(self, kind: str, source: str) -> Json:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec
@@ -48,6 +49,19 @@ class Options:
             file.write_text(self._policy, "utf-8")
             self.overrides["policy"] = str(file)
         self.settings = self._resolve()
+
+    def locate(self, path: str | os.PathLike[str]) -> Path:
+        """A host file's path with the links among its folders resolved, except any that the guest could have made."""
+        writable = [
+            self.settings.workspace,
+            *(each.source for each in self.settings.mounts if each.mode == "rw"),
+        ]
+        roots = [os.path.realpath(each) for each in writable if each]
+        *folders, name = Path(os.path.abspath(path)).parts
+        place = Path()
+        for folder in folders:
+            place = place / folder if any(map(place.is_relative_to, roots)) else (place / folder).resolve()
+        return place / name
 
     def _resolve(self) -> Settings:
         return settings.resolve(self.folder, overrides=self.overrides, spec=spec_settings(self.spec.metadata))

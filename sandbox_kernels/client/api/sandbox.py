@@ -159,4 +159,6 @@ class AsyncSandbox:
             "kernelspec": {"name": name, "display_name": spec.display_name, "language": language},
             "language_info": {"name": language},
         }
-        return self._kernel.history.to_notebook(metadata, path)
+        return self._kernel.history.to_notebook(
+            metadata, None if path is None else self._kernel.options.locate(path)
+        )
