@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ MOST_INSPECTED = 8 << 20
 _MOST_COPIED = 40 << 20
 _MOST_MEMBERS = 20_000
 _MOST_MEMBERS_IN_ALL = 500_000
-_SECONDS = 10
+_SECONDS = 3  # Of processor time, so that a busy machine loses no output. The gateway waits meanwhile.
 _CHUNK = 1 << 20
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
@@ -60,11 +61,11 @@ class Reader:
 
     def __init__(self) -> None:
         self._inspected = self._copied = self._members = 0
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = _processor_time() + _SECONDS
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - _processor_time()
 
     def content(self, data: bytes) -> Object:
         """The top level of a message. Bytes that are not UTF-8 become `?`, since decoders differ on them."""
@@ -96,8 +97,7 @@ class Reader:
 
     def inspect(self, value: Value) -> None:
         """Call before the work of checking a value."""
-        if self.seconds_left <= 0:
-            raise Unfit("it takes too long to check")
+        self._check_time()
         if self._inspected + len(value) > MOST_INSPECTED:
             raise Unfit(f"it holds more than {format_size(MOST_INSPECTED)} that would have to be checked")
         self._inspected += len(value)
@@ -129,6 +129,10 @@ class Reader:
         # As Latin-1 the text takes a byte a character, and is escaped just the same.
         return json.dumps(text.decode("latin-1"), ensure_ascii=False).encode("latin-1")
 
+    def _check_time(self) -> None:
+        if self.seconds_left <= 0:
+            raise Unfit("it takes too long to check")
+
     def _join(self, pieces: list[Value]) -> bytes:
         self._copy(sum(map(len, pieces)))
         return b"".join(pieces)
@@ -150,6 +154,8 @@ class Reader:
             self._members += 1
             if count > _MOST_MEMBERS or self._members > _MOST_MEMBERS_IN_ALL:
                 raise Unfit("it has too many parts to check")
+            if self._members % 256 == 0:
+                self._check_time()
             key = b""
             if brackets == b"{}":
                 if not (match := _KEY.match(view, position)):
@@ -157,7 +163,7 @@ class Reader:
                 key, position = match[1], match.end()
             end = position + _length(view[position:])
             yield key, view[position:end]
-            if view[end : end + 1] != b",":
+            if bytes(view[end : end + 1]) != b",":
                 position = end
                 break
             position = _past_space(view, end + 1)
@@ -179,6 +185,12 @@ def short_string(value: Value) -> str | None:
 
 def literal(value: object) -> bytes:
     return msgspec.json.encode(value)
+
+
+def _processor_time() -> float:
+    """With that of the sanitiser's processes."""
+    times = os.times()
+    return time.thread_time() + times.children_user + times.children_system
 
 
 def _string(value: Value) -> str:

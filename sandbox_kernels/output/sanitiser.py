@@ -17,6 +17,8 @@ from . import notices
 from .vocabulary import CSS_FETCH, DRAWING_ATTRIBUTES, HTML_ATTRIBUTES, HTML_TAGS, MATH_TAGS, SVG_TAGS
 
 _MEMORY = 64 << 20
+_SECONDS = 2
+_PATIENCE = 30  # By the clock, for a system with no limit on processor time.
 _LARGEST_RESULT = 12 << 20
 _SMALL_TAGS = 200
 _SMALL_PRODUCT = 2 << 20
@@ -42,9 +44,10 @@ def sanitise(text: bytes, hosts: Sequence[str], seconds: float, *, markdown: boo
         return _clean(text, hosts, markdown)
     import subprocess
 
-    command = [sys.executable, "-P", "-m", __name__, "markdown" if markdown else "html", *hosts]
+    command = [sys.executable, "-P", "-m", __name__, str(max(1, min(int(seconds), _SECONDS)))]
+    command += ["markdown" if markdown else "html", *hosts]
     try:
-        return subprocess.run(command, input=text, capture_output=True, timeout=seconds, check=True).stdout
+        return subprocess.run(command, input=text, capture_output=True, timeout=_PATIENCE, check=True).stdout
     except (subprocess.SubprocessError, OSError):
         return None
 
@@ -126,12 +129,14 @@ def _from_markdown(text: str) -> str:
 
 
 def _main() -> None:
-    with contextlib.suppress(ImportError, ValueError, OSError):  # Not every system has this limit.
+    seconds, language, *hosts = sys.argv[1:]
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Not every system has these limits.
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (int(seconds), int(seconds)))
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    result = _clean(sys.stdin.buffer.read(), sys.argv[2:], sys.argv[1] == "markdown")
+    result = _clean(sys.stdin.buffer.read(), hosts, language == "markdown")
     if len(result) > _LARGEST_RESULT:
         sys.exit(1)
     sys.stdout.buffer.write(result)

@@ -32,6 +32,7 @@ def serve(home, folder):
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly", "--LanguageServerManager.autodetect=False"]
     environ = {"HOME": str(home), "JUPYTER_RUNTIME_DIR": str(home / ".run"), "JUPYTER_TOKEN": token}
+    environ["JUPYTER_PREFER_ENV_PATH"] = "0"  # The tests' kernelspecs, not those of an earlier install.
     with (home / "server.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options]
         server = subprocess.Popen(command, cwd=folder, env=os.environ | environ, stdout=log, stderr=log)
@@ -126,9 +127,9 @@ class Notebook:
         )
         return self.output(len(sources) - 1)
 
-    def press(self, title):
+    def press(self, command):
         """A button of the toolbar."""
-        self.panel.locator(f'jp-button[title^="{title}"]').click()
+        self.panel.locator(f'jp-button[data-command="notebook:{command}"]').click()
 
     def output(self, index=0):
         return self.cells.nth(index).locator(".jp-Cell-outputArea")

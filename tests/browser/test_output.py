@@ -144,7 +144,7 @@ def test_inert_html_looks_as_before(plain, ours):
         pictures.append([each.screenshot() for each in shown[:3]] + [shown[3].bounding_box()["height"]])
         if notebook is plain:
             notebook.fill("")  # Or its style sheets would apply to ours too.
-    assert [before == after for before, after in zip(*pictures, strict=True)] == [True] * len(cells)
+    assert [cell for cell, before, after in zip(cells, *pictures, strict=True) if before != after] == []
 
 
 def test_plotly_draws(ours):

@@ -72,12 +72,12 @@ def test_input(notebook):
 def test_interrupt_keeps_variables_and_restart_clears_them(notebook):
     notebook.start("import time; kept = 42; print('asleep', flush=True); time.sleep(200)")
     expect(notebook.output()).to_contain_text("asleep")
-    notebook.press("Interrupt the kernel")
+    notebook.press("interrupt-kernel")
     expect(notebook.output()).to_contain_text("KeyboardInterrupt")
     expect(notebook.run("print(kept)")).to_have_text("42")
     with notebook.page.expect_response("**/restart*"):
-        notebook.press("Restart the kernel (")
-        notebook.lab.dialog.get_by_role("button", name="Restart").click()
+        notebook.press("restart-kernel")
+        notebook.lab.dialog.locator(".jp-mod-accept").click()
     expect(notebook.ready().run("print(kept)")).to_contain_text("NameError")
 
 
@@ -94,13 +94,13 @@ def test_a_breakpoint(notebook):
     notebook.fill("first = 41\nprint(first + 1)")
     notebook.panel.locator(".jp-DebuggerBugButton").click()
     expect(notebook.panel.locator(".jp-DebuggerBugButton")).to_have_attribute("aria-pressed", "true")
-    gutter = notebook.cells.locator(".cm-breakpoint-gutter")
+    gutter = notebook.cells.locator(".cm-gutter.cm-breakpoint-gutter")
     box, line = gutter.bounding_box(), notebook.cells.locator(".cm-line").nth(1).bounding_box()
     page.mouse.click(box["x"] + box["width"] / 2, line["y"] + line["height"] / 2)
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     notebook.lab.command("notebook:run-all-cells")
     expect(notebook.cells.locator(".jp-DebuggerEditor-highlight")).to_have_text("print(first + 1)")
-    expect(page.locator(".jp-DebuggerVariables-body")).to_contain_text(re.compile("first.*41"))
+    expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(re.compile("first.*41"))
     notebook.lab.command("debugger:continue")
     expect(notebook.output()).to_have_text("42")
     notebook.panel.locator(".jp-DebuggerBugButton").click()
