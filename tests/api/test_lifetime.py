@@ -20,6 +20,7 @@ from sandbox_kernels import (
     SettingsError,
 )
 from sandbox_kernels.client.api import kernel
+from sandbox_kernels.client.api.private import PrivateFolder
 from sandbox_kernels.control import registry
 from tests.support import processes
 
@@ -65,9 +66,7 @@ def test_after_any_death_the_next_cell_runs_and_files_remain(temporary, home):
         assert (cell.error.name, cell.state_lost) == ("SandboxDied", True)
 
         assert box.run("exit()").state_lost
-        assert box.run(
-            "import os\nfor _ in range(1200): os.mkdir('deep'); os.chdir('deep')\nos.chmod('.', 0)"
-        ).ok
+        assert box.run("import os; os.makedirs('a/b'); os.chmod('a', 0)").ok
         ids = processes.sandbox_ids(home / ".run")
     assert ids and processes.mentioning(*ids) == [] and list(temporary.iterdir()) == []
     box.close()
@@ -164,3 +163,18 @@ def test_a_killed_owners_folder_goes_with_the_next_sandbox_and_that_one_at_exit(
     light = "assert not {'nbformat', 'nbclient', 'IPython'} & set(sys.modules)"
     ended = subprocess.run([sys.executable, "-W", "error", "-c", script + light], capture_output=True)
     assert (ended.returncode, ended.stderr, os.listdir(temporary)) == (0, b"", [])
+
+
+def test_a_private_folder_of_any_depth_is_removed_and_no_link_followed(temporary, workspace, monkeypatch):
+    (workspace / "canary").touch()
+    private = PrivateFolder()
+    monkeypatch.chdir(private.workspace)
+    for _ in range(1100):
+        os.mkdir("deep")
+        os.chdir("deep")
+    os.symlink(workspace, "link")
+    os.chdir(workspace)
+    PrivateFolder().remove()
+    assert private.workspace.is_dir()
+    private.remove()
+    assert (os.listdir(temporary), os.listdir(workspace)) == ([], ["canary"])
