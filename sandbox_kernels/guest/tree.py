@@ -190,6 +190,35 @@ class Reading:
         return Entry(self._settled, f"{kind_of(self.stamp)}:{self._digest.hexdigest()}", self._size)
 
 
+class Listing(NamedTuple):
+    stamps: dict[str, Stamp | None]
+    """None for what is special or cannot be examined."""
+    has_hard_links: bool
+
+
+Keep = Callable[[str, bool], bool]
+"""Takes a path, and whether it is a folder."""
+Lister = Callable[[Place, str], Listing]
+
+
+def list_folder(inside: Place, prefix: str) -> Listing:
+    stamps: dict[str, Stamp | None] = {}
+    has_hard_links = False
+    with os.scandir(inside.name if inside.folder is None else inside.folder) as entries:
+        for entry in entries:
+            try:
+                info = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            except OSError:
+                stamps[prefix + entry.name] = None
+                continue
+            stamp = _stamp(info)
+            stamps[prefix + entry.name] = stamp if stat.S_IFMT(stamp[0]) in _ORDINARY else None
+            has_hard_links |= info.st_nlink > 1 and stamp is not FOLDER_STAMP
+    return Listing(stamps, has_hard_links)
+
+
 class Tree:
     def __init__(self, root: str) -> None:
         self.root = root
@@ -210,12 +239,12 @@ class Tree:
         finally:
             _leave(place)
 
-    def scan(self, keep: Callable[[str, bool], bool], top: str = "") -> Scan:
-        """`keep` takes a path and whether it is a folder. Raises `OSError` if `top` cannot be listed."""
+    def scan(self, keep: Keep, top: str = "", read: Lister = list_folder) -> Scan:
+        """Raises `OSError` if `top` cannot be listed."""
         scan = Scan({}, set())
         prefix = top + "/" if top else ""
         with self.at(prefix) as inside:
-            _scan(inside, prefix, keep, scan)
+            _scan(inside, prefix, keep, read, scan)
         return scan
 
 
@@ -233,32 +262,22 @@ def _leave(place: Place) -> None:
         os.close(place.folder)
 
 
-def _scan(inside: Place, prefix: str, keep: Callable[[str, bool], bool], scan: Scan) -> None:
+def _scan(inside: Place, prefix: str, keep: Keep, read: Lister, scan: Scan) -> None:
     found, folders = scan.found, []
-    with os.scandir(inside.name if inside.folder is None else inside.folder) as listing:
-        for entry in listing:
-            path = prefix + entry.name
-            try:
-                stamp = _stamp(entry.stat(follow_symlinks=False))
-            except FileNotFoundError:
-                continue
-            except OSError:
-                scan.opaque.add(path)
-                continue
-            is_folder = stamp is FOLDER_STAMP
-            if stat.S_IFMT(stamp[0]) not in _ORDINARY or not keep(path, is_folder):
-                scan.opaque.add(path)
-                continue
+    for path, stamp in read(inside, prefix).stamps.items():
+        if stamp is None or not keep(path, stamp is FOLDER_STAMP):
+            scan.opaque.add(path)
+        else:
             found[path] = stamp
-            if is_folder:
-                folders.append(entry.name)
+            if stamp is FOLDER_STAMP:
+                folders.append(path[len(prefix) :])
     for name in folders:
         try:
             if prefix.count("/") >= MOST_DEPTH:
                 raise OSError(errno.ENAMETOOLONG, "It is too deep")
             below = _enter(inside.beside(name))
             try:
-                _scan(below, f"{prefix}{name}/", keep, scan)
+                _scan(below, f"{prefix}{name}/", keep, read, scan)
             finally:
                 _leave(below)
         except OSError:

@@ -60,8 +60,10 @@ class Courier(Attendant):
     def _send_all(self) -> None:
         with self._lock, self._connected() as records:
             self._push(records, self._rules.scan())
-        if not self._rules.comes_back:
-            self.baseline = Baseline()
+            if self._rules.comes_back:
+                self._pull(records)  # It finds nothing, but the guest begins to watch its folders.
+            else:
+                self.baseline = Baseline()
 
     def _send_changes(self) -> None:
         with self._lock:
@@ -70,10 +72,11 @@ class Courier(Attendant):
                 return
             self._rules.check_size(scan)
             # What cannot come back must not stop the cell that would delete it. Its end reports that.
+            is_current = False
             with contextlib.suppress(SandboxError), self._connected() as records:
-                self._pull(records)
+                is_current = not self._pull(records).listed
             with self._connected() as records:
-                self._push(records, self._rules.scan())
+                self._push(records, scan if is_current else self._rules.scan())
 
     def _fetch_changes(self) -> None:
         with self._lock, self._connected() as records:

@@ -48,6 +48,8 @@ class Outcome:
     conflicts: dict[str, str] = field(default_factory=dict)
     """With the new name of the guest's version."""
     errors: dict[str, str] = field(default_factory=dict)
+    listed: int = 0
+    """How many changes the guest named."""
 
 
 class _Conflict(Exception):
@@ -75,7 +77,7 @@ class Pull:
         self._answers: list[dict[str, Any]] = []
         self._moving: dict[str, str] = {}
         self._next: list[str] = []
-        self._listed = self._listed_text = 0
+        self._listed_text = 0
         self._room: tuple[int, float] | None = None
 
     def run(self) -> None:
@@ -98,9 +100,9 @@ class Pull:
         self._records.send_all({"path": top} for top in tops)
         found = []
         for record in self._records.receive_all():
-            self._listed += 1
+            self.outcome.listed += 1
             self._listed_text += len(str(record.get("path"))) + len(str(record.get("to", "")))
-            if self._listed > 2 * copy.MOST_ENTRIES or self._listed_text > _MOST_LISTED_TEXT:
+            if self.outcome.listed > 2 * copy.MOST_ENTRIES or self._listed_text > _MOST_LISTED_TEXT:
                 raise Garbled(
                     "the sandbox has too many changed files; delete some, or `exclude` their folder"
                 )

@@ -16,11 +16,11 @@ import threading
 import time
 
 from ..attendant import Attendant, Desk, Job
+from ..guest.inotify import Inotify
 from ..plan import Plan
 from ..settings import Settings
 from ..text import format_size
 from .covers import Covers
-from .inotify import Inotify
 from .listed import named
 from .lookout import Findings, Lookout, Survey
 from .space import Space

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import inotify, names
+from ..guest import inotify
+from . import names
 from .paths import lineage, nearest, within
 from .rules import Access
 

@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 from sandbox_kernels.guest.services.sync import Sync
@@ -56,7 +57,10 @@ class Pair:
         self.prepared = host.plan(**settings)
         chosen = resolve(str(self.host), overrides=settings)
         self.courier = Courier(self.prepared.copy, chosen, str(self.host), session, self)
-        self.serve = Sync(self.courier.options, {"cwd": str(self.guest)}).serve
+        service = Sync(self.courier.options, {"cwd": str(self.guest)})
+        self.serve = service.serve
+        if events := service._listings._events:
+            weakref.finalize(service, events.close)
         self.do(self.courier.before_kernel())
 
     def connect(self, service):

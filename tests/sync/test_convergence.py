@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 from sandbox_kernels.errors import SandboxError
+from sandbox_kernels.guest import inotify
 from sandbox_kernels.sync import pull
 from sandbox_kernels.sync.baseline import Baseline
 from tests.sync.pairs import contents
@@ -84,7 +85,9 @@ def play(both, seed, *, cuts):
 
 @pytest.mark.parametrize("cuts", [False, True])
 @pytest.mark.parametrize("seed", range(15))
-def test_two_folders_converge_and_nothing_is_lost(pair, seed, cuts):
+def test_two_folders_converge_and_nothing_is_lost(pair, monkeypatch, seed, cuts):
+    if seed % 3 == 0:
+        monkeypatch.setattr(inotify, "MOST_WATCHES", seed // 3)
     play(pair(), seed, cuts=cuts)
 
 

@@ -41,7 +41,7 @@ def test_modes_and_times(host, pair):
     assert (tool.st_mode & 0o7700, tool.st_mtime) == (0o700, 1000)
 
 
-def test_a_write_that_leaves_no_time_is_seen_while_the_file_is_mapped(host, pair, monkeypatch):
+def test_a_write_that_leaves_no_time_is_seen_if_the_file_was_mapped(host, pair, monkeypatch):
     stamp = tree._stamp
     monkeypatch.setattr(
         tree, "_stamp", lambda info: (*stamp(info)[:2], 1, 1, 1) if info.st_size == 4 else stamp(info)
@@ -50,8 +50,24 @@ def test_a_write_that_leaves_no_time_is_seen_while_the_file_is_mapped(host, pair
     with open(write(both.guest / "array", "aaaa"), "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
         both.sync()
         memory[:] = b"bbbb"
+        both.sync()
+        assert (both.host / "array").read_text() == "bbbb"
     both.sync()
-    assert (both.host / "array").read_text() == "bbbb"
+    both.sync()
+    with open(both.guest / "array", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        memory[:] = b"cccc"
+    both.sync()
+    assert (both.host / "array").read_text() == "cccc"
+
+
+def test_a_write_through_another_name_is_seen(host, pair):
+    write(host.folder / "a/file")
+    write(host.folder / "b/other")
+    both = pair()
+    os.link(both.guest / "a/file", both.guest / "b/file")
+    write(both.guest / "b/file", "changed")
+    both.after()
+    assert (both.host / "a/file").read_text() == "changed"
 
 
 def test_a_file_changed_on_both_sides_keeps_both_versions(host, pair):
@@ -102,6 +118,8 @@ def test_names_that_differ_only_by_case(host, pair, monkeypatch):
     write(both.guest / "X", "1")
     write(both.guest / "x", "2")
     assert both.sync() == "" and {"X", "x"} <= contents(both.host).keys()
+    (both.guest / "X").unlink()
+    both.sync()
 
     def ignoring_case(place, name):
         if os.readlink(f"/proc/self/fd/{place.folder}").startswith(str(host.folder)):

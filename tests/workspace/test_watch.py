@@ -7,8 +7,9 @@ import threading
 import psutil
 import pytest
 
+from sandbox_kernels.guest import inotify
 from sandbox_kernels.settings import resolve
-from sandbox_kernels.workspace import Guard, guard, inotify
+from sandbox_kernels.workspace import Guard, guard
 from tests.support.kernel import eventually
 from tests.workspace.hosts import link, write
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import socket
@@ -14,6 +15,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ..listings import Listings
 from ..records import Garbled, Records
 from ..tree import (
     FOLDER,
@@ -53,11 +55,17 @@ class Sync(Service):
             while True:
                 answers[records.receive()["op"]](records)
 
+    @functools.cached_property
+    def _listings(self) -> Listings:
+        """Made when first needed, which under `discard` is never."""
+        return Listings(self._tree)
+
     def _keeps(self, path: str, is_folder: bool) -> bool:
         return not (path in self._skipped and (is_folder or path in self._mounted)) and PART not in path
 
     def _list(self, records: Records) -> None:
         tops = [record["path"] for record in records.receive_all()]
+        self._doubt(self._listings.refresh())
         records.send_all(change for top in tops for change in self._changes(top))
 
     def _changes(self, top: str) -> Iterator[Record]:
@@ -75,7 +83,7 @@ class Sync(Service):
             return not is_new
 
         try:
-            scan = self._tree.scan(keep, top)
+            scan = self._listings.scan(keep, top)
         except OSError as error:
             if not top or error.errno not in _BLOCKED:
                 yield {"path": top, "error": error.strerror}
@@ -88,8 +96,7 @@ class Sync(Service):
             yield {"path": path, "error": "The folder cannot be listed"}
         if not top:
             earlier, self._were_mapped = self._were_mapped, self._mapped()
-            for path in (earlier | self._were_mapped).intersection(index):
-                index[path] = index[path]._replace(stamp=None)
+            self._doubt(earlier | self._were_mapped)
         for path in scan.changed(index):
             try:
                 yield from self._change(path, scan.found[path])
@@ -98,10 +105,15 @@ class Sync(Service):
             except OSError as error:
                 yield {"path": path, "error": error.strerror}
 
+    def _doubt(self, paths: set[str]) -> None:
+        for path in paths.intersection(self._index):
+            self._index[path] = self._index[path]._replace(stamp=None)
+
     def _mapped(self) -> set[str]:
         """Files that a process can write through `mmap`, which need not change their time."""
-        paths, start = set(), os.fsencode(self._tree.root + "/")
-        for pid in filter(str.isdigit, os.listdir("/proc")):
+        paths: set[str] = set()
+        start = os.fsencode(self._tree.root + "/")
+        for pid in _processes():
             with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
                 text = maps.read()
                 lines = (line for line in text.splitlines() if b" rw-s " in line) if start in text else ()
@@ -234,6 +246,10 @@ class Sync(Service):
                 place.remove()
         self._index.pop(path, None)
         return True
+
+
+def _processes() -> list[str]:
+    return list(filter(str.isdigit, os.listdir("/proc")))
 
 
 SERVICE = Sync

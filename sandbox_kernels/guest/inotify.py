@@ -1,4 +1,4 @@
-"""Linux's inotify, as far as the guard needs it."""
+"""Linux's inotify, as far as the workspace's guard and its sync need it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ import sys
 from collections.abc import Iterator
 
 WRITTEN = 0x2
-MADE = 0x80 | 0x100
+ATTRIBUTES = 0x4
+CLOSED = 0x8
+CREATED = 0x100
+MADE = 0x80 | CREATED
 REMOVED = 0x40 | 0x200
 OVERFLOW = 0x4000
+OF_A_FOLDER = 0x40000000
 
 _IGNORED = 0x8000
 _ONLY_A_REAL_FOLDER = 0x01000000 | 0x02000000
@@ -22,8 +26,8 @@ MOST_WATCHES = 4096
 
 
 class Inotify:
-    def __init__(self) -> None:
-        """Raises `OSError` where there is none to be had."""
+    def __init__(self, more: int = 0) -> None:
+        """It reports what is written, made or removed, and `more`. Raises `OSError` if there is none to be had."""
         if sys.platform != "linux":
             raise OSError("no inotify")
         import ctypes
@@ -32,12 +36,12 @@ class Inotify:
         self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self.descriptor < 0:
             raise OSError("no inotify instance left")
+        self._mask = WRITTEN | MADE | REMOVED | more | _ONLY_A_REAL_FOLDER
         self._folders: dict[int, str] = {}
 
     def watch(self, folder: str) -> bool:
         """False if the folder cannot be watched. Watching one that has moved updates its name."""
-        mask = WRITTEN | MADE | REMOVED | _ONLY_A_REAL_FOLDER
-        number = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), mask)
+        number = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), self._mask)
         if number >= 0 and number not in self._folders and len(self._folders) >= MOST_WATCHES:
             self._libc.inotify_rm_watch(self.descriptor, number)
             return False
