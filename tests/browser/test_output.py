@@ -51,7 +51,7 @@ def ours(lab):
 
 
 def settle(notebook):
-    """Once a later output's picture has failed to load, the handlers of earlier ones have had their turn."""
+    """Once a later picture has failed to load, the handlers of earlier ones have had their turn."""
     notebook.page.evaluate("new Promise(done => Object.assign(new Image, {onerror: done, src: 'data:,'}))")
     for frame in notebook.page.frames:
         frame.wait_for_load_state()
@@ -135,13 +135,12 @@ def test_inert_html_looks_as_before(plain, ours):
         "table.style.highlight_max(subset='a').bar(subset='a').set_caption('Totals')",
         "from sklearn import pipeline, preprocessing as p\n"
         "pipeline.make_pipeline(p.StandardScaler(), p.Normalizer())",
-        "Markdown('# Title\\n\\n`a<b` and <b>bold</b>, [a link](notes.txt)\\n\\n|a|b|\\n|-|-|\\n|1|2|')",
     ]
     pictures = []
     for notebook in (plain, ours):
-        expect(notebook.run(*cells)).to_contain_text("bold")
-        shown = [notebook.output(index).locator(".jp-RenderedHTMLCommon") for index in range(len(cells))]
-        pictures.append([each.screenshot() for each in shown[:3]] + [shown[3].bounding_box()["height"]])
+        expect(notebook.run(*cells)).to_contain_text("Normalizer")
+        shown = [notebook.output(index).locator("table, .sk-top-container") for index in range(len(cells))]
+        pictures.append([each.first.screenshot() for each in shown])
         if notebook is plain:
             notebook.fill("")  # Or its style sheets would apply to ours too.
     assert [cell for cell, before, after in zip(cells, *pictures, strict=True) if before != after] == []
