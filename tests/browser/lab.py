@@ -44,7 +44,12 @@ def serve(home, folder):
         yield f"http://127.0.0.1:{json.loads(record.read_text())['port']}", token
     finally:
         server.terminate()
-        server.wait(PATIENCE)
+        try:
+            server.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
+            raise AssertionError(f"The server did not stop:\n{Path(log.name).read_text()[-3000:]}") from None
 
 
 class Lab:
