@@ -15,10 +15,7 @@ BACKENDS = [
 
 
 def _marks(name):
-    return [
-        pytest.mark.xdist_group(name),
-        *([] if name == "bubblewrap" else [pytest.mark.slow, pytest.mark.timeout(900)]),
-    ]
+    return [] if name == "bubblewrap" else [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="session", params=[pytest.param(name, marks=_marks(name)) for name in BACKENDS])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from sandbox_kernels.control import reap_leftovers
+from tests.support import emulated_host_kernel
 from tests.support.kernel import eventually, write_spec
 from tests.support.processes import alive, cgroups_named, files_in, mentioning, sandbox_ids
 
@@ -63,6 +65,9 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
     if moment == "mid-start":  # A kernel that never becomes ready.
         never = "import time; open('running', 'w').close(); time.sleep(600)"
         settings["command"] = ["python", "-c", never, "{connection_file}"]
+    elif backend.name == "qemu":  # Emulated, ipykernel is slow to start.
+        shutil.copy(emulated_host_kernel.__file__, workspace / "kernel.py")
+        settings["command"] = ["python", "kernel.py", "{connection_file}"]
     write_spec(home / ".local/share/jupyter/kernels", **settings)
     for name, value in backend.environ.items():
         monkeypatch.setenv(name, value)

@@ -43,20 +43,20 @@ def test_without_python_under_gvisor(start, docker_engine, gvisor_backend):
     ],
     ids=["pyzmq", "ipykernel", "a recent Python"],
 )
-def test_without(start, engine, target, tmp_path, change, complaint):
-    image = images.derived(engine, tmp_path, target.settings["image"], f"RUN {change}")
+def test_without(start, docker_engine, docker_backend, tmp_path, change, complaint):
+    image = images.derived(docker_engine, tmp_path, docker_backend.settings["image"], f"RUN {change}")
     with pytest.raises(SandboxStartError, match=complaint):
-        start(target, image=image)
-    assert engine.containers() == []
+        start(docker_backend, image=image)
+    assert docker_engine.containers() == []
 
 
-def test_without_the_kernels_program(start, target):
+def test_without_the_kernels_program(start, docker_backend):
     with pytest.raises(
         SandboxStartError, match=r"julia: No such file or directory\. Check `command` and `image`"
     ):
-        start(target, command=["julia", "{connection_file}"])
+        start(docker_backend, command=["julia", "{connection_file}"])
 
 
-def test_a_misspelt_shipped_image_is_never_pulled(start, target):
+def test_a_misspelt_shipped_image_is_never_pulled(start, docker_backend):
     with pytest.raises(SandboxStartError, match=r"has no image.*`python`"):
-        start(target, image="localhost/sandbox-kernels/pyhton")
+        start(docker_backend, image="localhost/sandbox-kernels/pyhton")

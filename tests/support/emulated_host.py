@@ -47,7 +47,7 @@ def run(script, cache, results, timeout):
     }
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (work / "initramfs").write_bytes(cpio.whole_pages(_drivers(cache) + cpio.archive(files)))
+        (work / "initramfs").write_bytes(cpio.whole_pages(drivers(cache) + cpio.archive(files)))
         shape = Shape(Limits(memory=2 << 30, cpus=1))
         limits = dataclasses.replace(shape.host_limits(), cpus=None)
         processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
@@ -82,7 +82,7 @@ def _read(console, timeout):
     return text
 
 
-def _drivers(cache):
+def drivers(cache):
     """An initramfs of BusyBox and the modules that a host needs."""
     source = packages.choose()
     key = hashlib.sha256(repr((source.versions, _MODULES)).encode()).hexdigest()[:16]

@@ -36,9 +36,7 @@ def need(*names):
             pytest.skip(f"{name} is not installed: see .ci/install-vms")
 
 
-@pytest.fixture(scope="session")
-def vm_cache():
-    """An XDG_CACHE_HOME that holds boot files."""
+def fill_cache():
     need("qemu-system-x86_64", "virtiofsd", "bwrap", "mke2fs", "apt-get")
     CACHE.mkdir(mode=0o700, exist_ok=True)
     assert CACHE.lstat().st_uid == os.getuid(), f"{CACHE} belongs to someone else"
@@ -49,6 +47,12 @@ def vm_cache():
         # A guest cannot write bytecode, and compiling these under emulation would take minutes.
         subprocess.run([sys.executable, "-c", _IMPORTED_BY_GUESTS], check=True, capture_output=True)
     return CACHE
+
+
+@pytest.fixture(scope="session")
+def vm_cache():
+    """An XDG_CACHE_HOME that holds boot files."""
+    return fill_cache()
 
 
 @pytest.fixture(scope="session")

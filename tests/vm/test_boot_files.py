@@ -95,7 +95,6 @@ def test_a_failed_build_keeps_the_last_one_and_a_new_one_replaces_it(kernel, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("qemu")
 def test_a_second_build_downloads_nothing(vm_cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(vm_cache))
     news = []

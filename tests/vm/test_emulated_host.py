@@ -9,7 +9,7 @@ import pytest
 from tests.support import emulated_host
 from tests.support.vms import need
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("qemu"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("emulated-host"), pytest.mark.timeout(2400)]
 
 
 def as_tester(*checks, delegate):

@@ -27,7 +27,7 @@ from sandbox_kernels.workspace import prepare
 from tests.support.kernel import eventually
 from tests.support.processes import alive, cgroups_named
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("qemu"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 EVALUATOR = b"""
 import errno, hashlib, json, time

@@ -14,6 +14,13 @@ from sandbox_kernels import locations
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
+IMPATIENT_GATEWAY = """
+import sys
+if "sandbox_kernels.gateway" in sys.orig_argv:
+    from sandbox_kernels.backends.vm import monitor
+    monitor.LONGEST_SILENCE = 10
+"""
+
 CELLS = [
     "import pandas as pd\nframe = pd.DataFrame({'x': range(4), 'y': [1, 4, 9, 16]})\nframe",
     "import matplotlib.pyplot as plt\nplt.plot(frame.x, frame.y)\nplt.show()",
@@ -41,9 +48,10 @@ def check_notebook(kernel):
     assert interfaces == ["lo"]
 
 
-@pytest.mark.xdist_group("qemu")
-def test_the_hosts_environment_and_then_a_hang(start, qemu_backend):
-    kernel = start(qemu_backend, memory="1G", command=None)
+def test_the_hosts_environment_and_then_a_hang(start, qemu_backend, tmp_path_factory):
+    patches = tmp_path_factory.mktemp("patches")
+    (patches / "sitecustomize.py").write_text(IMPATIENT_GATEWAY)
+    kernel = start(qemu_backend, memory="1G", command=None, environ={"PYTHONPATH": str(patches)})
     check_notebook(kernel)
 
     status = kernel.status()
@@ -54,12 +62,11 @@ def test_the_hosts_environment_and_then_a_hang(start, qemu_backend):
     vmm.suspend()
     result = kernel.run("1")
     assert result.ename == "SandboxDied"
-    assert "The microVM hung" in "\n".join(result.content["traceback"])
+    assert "The microVM hung: it showed no sign of life for 10 s" in "\n".join(result.content["traceback"])
     assert not vmm.is_running()
 
 
 @pytest.mark.root
-@pytest.mark.xdist_group("docker")  # To share that group's engine and image.
 def test_an_image(start, qemu_backend, python_image, vm_cache):
     kernel = start(
         qemu_backend, environ=python_image.environ, **python_image.settings, command=None, disk="64M"

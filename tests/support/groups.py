@@ -1,0 +1,33 @@
+"""Keeps the tests that share an engine on one xdist worker, so that each engine starts once."""
+
+import pytest
+
+# The first that a test uses decides. gVisor is a runtime of the Docker engine.
+_GROUPS = {
+    "docker_engine": "docker",
+    "docker_backend": "docker",
+    "gvisor_backend": "docker",
+    "podman_engine": "podman",
+    "podman_backend": "podman",
+    "qemu_backend": "qemu",
+    "vm_cache": "qemu",
+    "bubblewrap_backend": "bubblewrap",
+}
+
+
+def _fixtures(item):
+    """With those that `engine` and `backend` ask for by their parameter."""
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return {
+        *item.fixturenames,
+        *(f"{chosen[kind]}_{kind}" for kind in ("engine", "backend") if kind in chosen),
+    }
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        used = _fixtures(item)
+        group = next((group for fixture, group in _GROUPS.items() if fixture in used), None)
+        if group and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
