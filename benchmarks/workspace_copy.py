@@ -3,6 +3,7 @@
 python -m benchmarks.workspace_copy
 """
 
+import os
 import statistics
 import tempfile
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.workspace_guard import fill
+from benchmarks.workspace_guard import cpu_time, fill
 from tests.support.kernel import Kernel
 
 FILES = 10_000
@@ -47,5 +48,8 @@ def run(folder, mode):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         fill(Path(name), FILES)
+        paths = [str(path) for path in Path(name).glob("*/*")]
+        bare = cpu_time(lambda: [os.lstat(path).st_size for path in paths], 7)
+        print(f"one lstat of each file: CPU {bare * 1e3:.0f} ms")
         for each in ("rw", "copy"):
             run(Path(name), each)
