@@ -30,7 +30,7 @@ def mcp(kernel: str | None, max_sandboxes: int, idle_timeout: str, flags: dict[s
         raise click.BadParameter(f"it {error}", param_hint="--idle-timeout") from None
     parse_flags(flags)
     if importlib.util.find_spec("mcp") is None:
-        raise SettingsError("The MCP server needs its extra: pip install 'sandbox-kernels[mcp]'")
+        raise SettingsError("The MCP server needs the extra `mcp`. In a clone, run: pip install '.[mcp]'")
     from ..client.mcp.server import make_server
 
     make_server(kernel, flags, max_sandboxes, idle_seconds).run("stdio")

@@ -1,20 +1,19 @@
-"""What `@pip` stands for. pip's settings are read by pip's rules, since the host may have no pip to ask."""
+"""What `@pip` stands for. pip's settings are read by pip's rules, since running pip would take a second."""
 
 from __future__ import annotations
 
 import configparser
 import os
+import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import resources
 from urllib.parse import urlsplit
 
 from ..errors import SettingsError
 from ..settings.hosts import Entry, authority, canonical
 from ..text import one_line
-
-DEFAULT_INDEX = "https://pypi.org/simple"
-DEFAULT_FILES = "https://files.pythonhosted.org/"
 
 _PORTS = {"http": 80, "https": 443}
 _ALIASES = {"pypi-url": "index-url"}
@@ -32,14 +31,15 @@ class Indexes:
 def find(guest_can_write: Callable[[str], bool]) -> Indexes:
     """Raises `SettingsError`."""
     options = _options(guest_can_write)
-    index = _urls(options.get("index-url", DEFAULT_INDEX))[:1]
+    usual_index, usual_files = built_in()
+    index = _urls(options.get("index-url", usual_index))[:1]
     extra, links = _urls(options.get("extra-index-url", "")), _urls(options.get("find-links", ""))
     no_index = options.get("no-index", "").lower() in ("1", "y", "yes", "t", "true", "on")
     if no_index:
         index, extra = [], []
     sites = [_site(url) for url in (*index, *extra, *links)]
-    if _site(DEFAULT_INDEX) in sites:
-        sites.append(_site(DEFAULT_FILES))
+    if _site(usual_index) in sites:
+        sites.append(_site(usual_files))
     trusted = [each.rpartition("@")[2] for each in options.get("trusted-host", "").split()]
     variables = {
         "PIP_INDEX_URL": " ".join(index),
@@ -58,6 +58,18 @@ def find(guest_can_write: Callable[[str], bool]) -> Indexes:
         os.path.expanduser(options["cert"]) if "cert" in options else None,
         options.get("proxy"),
     )
+
+
+def built_in() -> tuple[str, str]:
+    """The index that the installed pip uses when nothing names another, and where that keeps its files."""
+    try:
+        # Importing this module would load much of pip, which changes how the whole process logs.
+        index = runpy.run_path(str(resources.files("pip") / "_internal" / "models" / "index.py"))["PyPI"]
+        return index.simple_url, f"https://{index.file_storage_domain}/"
+    except (ImportError, OSError, KeyError, AttributeError):
+        raise SettingsError(
+            "`@pip` in `allow_hosts` cannot find pip's own index. Install pip, or list the hosts themselves."
+        ) from None
 
 
 def _options(guest_can_write: Callable[[str], bool]) -> dict[str, str]:

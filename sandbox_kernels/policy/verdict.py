@@ -72,11 +72,11 @@ class Verdict:
         )
 
     def explain(self, code: str) -> list[str]:
-        """The lines of a refusal's traceback."""
+        """The lines of a refusal's traceback, which go above its summary."""
         refusals = [each for each in self.findings if each.blocked]
         if not refusals:
             return []
-        lines = [f"PolicyViolation: {self.summary()}", "", *_describe_all(refusals, code)]
+        lines = list(_describe_all(refusals, code))
         lines.append("Nothing in this cell ran, and your variables are intact.")
         if any(each.by_administrator for each in refusals):
             lines.append(

@@ -29,7 +29,7 @@ def sites():
 
 
 def test_pip_stands_for_the_default_index_and_its_files():
-    assert sites() == [url.split("/")[2] + ":443" for url in (indexes.DEFAULT_INDEX, indexes.DEFAULT_FILES)]
+    assert sites() == [url.split("/")[2] + ":443" for url in indexes.built_in()]
 
 
 def test_pip_stands_for_what_pip_itself_would_use(home, monkeypatch):
