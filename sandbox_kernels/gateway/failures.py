@@ -39,7 +39,8 @@ class Failure:
     """More fields for the reply."""
 
     def content(self) -> Json:
-        traceback = [*self.details, f"\x1b[31m{self.name}\x1b[39m: {self.summary}"]
+        # JupyterLab repeats this line on top unless it finds it unbroken.
+        traceback = [*self.details, f"\x1b[31m{self.name}: {self.summary}\x1b[39m"]
         return {"ename": self.name, "evalue": self.summary, "traceback": traceback}
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import zmq
 
+from sandbox_kernels.bridge.session import WINDOW
+from sandbox_kernels.bridge.splices import MAX_SPLICES
 from tests.support import hostile_agent
 from tests.support.kernel import Kernel, eventually
 
@@ -93,7 +95,8 @@ def test_the_largest_lawful_messages_stay_within_the_memory_bound(hostile):
     kernel.send("# misdeed: swell")
     assert socket.poll(kernel.patience * 1000)  # Not parsed here, where it would take gigabytes.
     assert b'"status":"ok"' in socket.recv_multipart()[-1][:20]
-    assert hostile_agent.LARGE < peak_memory(kernel) < MEMORY_BOUND
+    full_side_streams = MAX_SPLICES * WINDOW * 5 // 4
+    assert hostile_agent.LARGE < peak_memory(kernel) < MEMORY_BOUND - full_side_streams
 
 
 @pytest.mark.slow
