@@ -18,7 +18,7 @@ from docker.errors import APIError, DockerException, NotFound
 from ..errors import SandboxStartError
 from ..images.oci import discovery
 from ..images.oci.docker import LOST, DockerEngine, reason
-from ..images.oci.engine import LABEL
+from ..images.oci.engine import LABEL, Patience
 from ..text import one_line
 from .oci import relay
 from .oci.backend import ContainerBackend
@@ -85,7 +85,7 @@ class DockerDriver:
             each.split(",")[0] == f"name={name}" for each in self.engine.info.get("SecurityOptions") or ()
         )
 
-    def run(self, container: Container, folder: Path) -> Running:
+    def run(self, container: Container, folder: Path, patience: Patience) -> Running:
         runtime = self._runtime(container.runtime)
         self._has_volumes = bool(container.volumes)
         with self.engine.asking("create the container"):

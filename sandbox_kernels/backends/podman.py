@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxStartError
-from ..images.oci.engine import LABEL
+from ..images.oci.engine import LABEL, Patience
 from ..images.oci.podman import PodmanEngine
-from .oci import relay
+from .oci import creation, relay
 from .oci.backend import ContainerBackend
 from .oci.driver import HOSTNAME, Container, Exit, ProgramMissing, Running, Traits, lacks_program, name_for
 
@@ -63,14 +63,15 @@ class PodmanDriver:
             socket=host.get("remoteSocket", {}).get("path", "").removeprefix("unix://") if is_local else None,
         )
 
-    def run(self, container: Container, folder: Path) -> Running:
+    def run(self, container: Container, folder: Path, patience: Patience) -> Running:
         if container.runtime and self._is_remote:
             raise SandboxStartError(
                 "A Podman machine or service cannot be told which `runtime` to use. Leave the setting out, "
                 "and choose the runtime in that engine's containers.conf."
             )
         self._name, cwd = container.name, str(folder)  # conmon leaves a file there when memory runs out.
-        self.engine.ask("create the container", "create", *self._options(container), cwd=cwd)
+        with creation.under_way(folder) as lock:
+            self.engine.create(list(self._options(container)), patience, stdin=lock, cwd=cwd)
         mounted = self.engine.run("init", *self._own_mounts_only(), self._name, cwd=cwd)
         if mounted.returncode:
             if lacks_program(mounted.stderr):

@@ -40,8 +40,9 @@ def test_without_python_under_gvisor(start, docker_engine, gvisor_backend):
             f"cd {PACKAGES} && echo 'import sys; sys.version_info = 3, 8' > old.pth",
             r"needs Python 3\.9 or later",
         ),
+        (f"cd {PACKAGES} && echo 'import sys; sys.modules[\"ctypes\"] = None' > no.pth", "needs its ctypes"),
     ],
-    ids=["pyzmq", "ipykernel", "a recent Python"],
+    ids=["pyzmq", "ipykernel", "a recent Python", "ctypes"],
 )
 def test_without(start, docker_engine, docker_backend, tmp_path, change, complaint):
     image = images.derived(docker_engine, tmp_path, docker_backend.settings["image"], f"RUN {change}")

@@ -1,5 +1,6 @@
 """What a container gets when nothing is asked for, as the engine and the guest each report it."""
 
+import errno
 import json
 
 import pytest
@@ -38,6 +39,12 @@ def test_the_guest_is_filtered_and_can_gain_nothing(kernel):
     status = dict(line.split(":", 1) for line in kernel.value("open('/proc/self/status').readlines()"))
     assert [int(status[name], 16) for name in ("NoNewPrivs", "Seccomp", "CapBnd")] == [1, 2, 0]
     assert kernel.value("import os\nos.system('unshare --user true')") != 0
+
+
+def test_openat2_is_refused_although_the_profile_allows_it(kernel):
+    call = "import ctypes\nctypes.CDLL(None, use_errno=True).syscall(437, -1, 0, 0, 0)\nctypes.get_errno()"
+    assert "openat2" in _allowed(profile())
+    assert kernel.value(call) == errno.ENOSYS
 
 
 def test_orphans_are_reaped(kernel):

@@ -17,7 +17,7 @@ from ...images.oci.engine import Image, Patience
 from ...images.oci.recipes import DEFAULT_IMAGE, ensure
 from ...plan import HOME, Limits, Mount, Plan
 from ..base import Launch
-from . import files, gvisor, remains
+from . import files, prelude, remains
 from .driver import Container, Driver, ProgramMissing, Running, Traits, is_gvisor
 from .instance import ContainerInstance
 from .profile import profile
@@ -63,9 +63,9 @@ class ContainerBackend:
             stack.callback(remains.Warden(self.name, launch.folder).dismiss)
             stack.callback(_clean_up, note, launch.folder, driver)
             with _described(plan, launch, image, traits, note) as container:
-                running = _run(driver, container, plan.image or DEFAULT_IMAGE, launch.folder)
+                running = _run(driver, container, plan.image or DEFAULT_IMAGE, launch.folder, patience)
             stack.callback(running.link.close)
-            if is_gvisor(running.runtime) and container.argv[-1] == BOOT:
+            if is_gvisor(running.runtime) and not _expects_gvisor(plan, traits):
                 raise SandboxStartError(
                     "The engine ran the container under gVisor, which needs another set-up. Name gVisor in the "
                     "`runtime` setting, by a name that has `runsc` in it."
@@ -97,12 +97,17 @@ def _described(
     if runtime in traits.sealed_runtimes:  # gVisor cannot mount anything on a socket or FIFO, and need not.
         mounts = files.without_masks_of_sockets(mounts)
     shared = [mount for mount in mounts if mount.kind in files.FROM_HOST] if is_mapped else []
-    under_gvisor = is_gvisor(runtime) or runtime in traits.sealed_runtimes
+    under_gvisor = _expects_gvisor(plan, traits)
+    code = prelude.whole_filter() if under_gvisor else prelude.refuse_openat2()
+    # A stage follows no link. Under gVisor and in an engine's VM, inodes have other numbers.
+    if traits.kernel_is_ours and not is_mapped and not under_gvisor:
+        mounts.append(Mount("text", prelude.IDENTITIES, json.dumps(files.identities(mounts))))
+        code += prelude.CHECK_MOUNTS
     with _staged(shared, uid, traits, note, launch.folder) as places:
         yield Container(
             id=launch.id,
             image=image.id,
-            argv=("-c", gvisor.prelude() + BOOT if under_gvisor else BOOT),
+            argv=("-c", code + BOOT),
             env={"HOME": HOME, **dict(plan.python_env)},
             uid=uid,
             gid=gid,
@@ -113,6 +118,11 @@ def _described(
             seccomp=folder / "seccomp.json",
             runtime=runtime,
         )
+
+
+def _expects_gvisor(plan: Plan, traits: Traits) -> bool:
+    runtime = dict(plan.options).get("runtime")
+    return is_gvisor(runtime) or runtime in traits.sealed_runtimes
 
 
 def _identity(plan: Plan, traits: Traits) -> tuple[int, int, bool]:
@@ -154,10 +164,12 @@ def _within_reach(limits: Limits, traits: Traits, under_gvisor: bool) -> Limits:
     return dataclasses.replace(limits, **dict.fromkeys(beyond))  # type: ignore[arg-type]
 
 
-def _run(driver: Driver, container: Container, image: str, folder: Path) -> Running:
+def _run(driver: Driver, container: Container, image: str, folder: Path, patience: Patience) -> Running:
     for python in _INTERPRETERS:
         try:
-            return driver.run(dataclasses.replace(container, argv=(python, *container.argv)), folder)
+            return driver.run(
+                dataclasses.replace(container, argv=(python, *container.argv)), folder, patience
+            )
         except ProgramMissing:
             driver.remove(container.id)
     raise SandboxStartError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ...errors import SandboxStartError
-from ...images.oci.engine import Engine
+from ...images.oci.engine import Engine, Patience
 from ...plan import Limits
 from ...text import Tail
 
@@ -104,7 +104,7 @@ class Driver(Protocol):
 
     def traits(self) -> Traits: ...
 
-    def run(self, container: Container, folder: Path) -> Running:
+    def run(self, container: Container, folder: Path, patience: Patience) -> Running:
         """Returns once the mounts are made. After a `SandboxStartError`, the caller must `remove`."""
 
     def wait(self) -> Exit:

@@ -53,6 +53,23 @@ def without_masks_of_sockets(mounts: list[Mount]) -> list[Mount]:
     return [mount for mount in mounts if mount.kind != "hide-file" or not covers_socket(mount)]
 
 
+def identities(mounts: list[Mount]) -> dict[str, tuple[int, int]]:
+    """The device and inode of each source, by target. An engine takes paths, and follows a link put in later."""
+    from ...linux import launcher
+
+    found = {}
+    for mount in mounts:
+        if mount.kind in FROM_HOST:
+            try:
+                source = launcher.open_without_links(os.fsencode(mount.source))
+            except launcher.Refusal as refusal:
+                raise SandboxStartError(one_line(str(refusal), 2000)) from None
+            status = os.fstat(source)
+            os.close(source)
+            found[mount.target] = status.st_dev, status.st_ino
+    return found
+
+
 def binds(mounts: list[Mount], folder: Path, staged: dict[str, str]) -> tuple[Bind, ...]:
     """Masks and generated files are stand-ins, made in `folder`. `staged` replaces the host's paths."""
     found: dict[str, Bind] = {}

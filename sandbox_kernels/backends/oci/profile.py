@@ -60,6 +60,8 @@ _CALLS = {
         semctl semget semop semtimedop shmat shmctl shmdt shmget""",
     "system": "getrandom sysinfo uname",
 }
+_FOR_THE_RUNTIME = ["openat2"]
+"""runc 1.3.3 needs it after it has loaded the profile. The first process then refuses it: see `prelude`."""
 _PERSONALITIES = (0, 0xFFFFFFFF)  # The usual one, and the question of which it is.
 _AF_NETLINK, _NETLINK_AUDIT = 16, 9
 
@@ -73,12 +75,12 @@ def profile() -> Entry:
     for rule in RULES:
         refusals.setdefault(rule.syscall, []).append(rule)
     listed = " ".join(_CALLS.values()).split()
-    entries = [_allow([name for name in listed if name not in refusals], [])]
+    entries = [_allow([name for name in listed if name not in refusals] + _FOR_THE_RUNTIME, [])]
     entries += [_allow(["personality"], [_test(0, "SCMP_CMP_EQ", value)]) for value in _PERSONALITIES]
     for name in listed:
         if name in refusals:
             entries += [_allow([name], tests) for tests in _all_but(refusals[name])]
-    entries += map(_refuse, RULES)
+    entries += [_refuse(rule) for rule in RULES if rule.syscall not in _FOR_THE_RUNTIME]
     return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": _ENOSYS, "syscalls": entries}
 
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import SandboxError, SandboxStartError
+from . import creation
 from .driver import Driver
 
 _NOTE = "container.json"
@@ -83,6 +84,7 @@ def remove(note: Note, folder: Path, driver: Driver) -> None:
 
 
 def reap(folder: Path, connect: Callable[[Mapping[str, str]], Driver]) -> None:
+    creation.ensure_over(folder, wait=False)
     try:
         fields = json.loads((folder / _NOTE).read_text("utf-8"))
         note = Note(**{each.name: fields[each.name] for each in dataclasses.fields(Note)})
@@ -106,4 +108,5 @@ if __name__ == "__main__":
     from .. import load
 
     with contextlib.suppress(SandboxError, OSError):  # The note stays, so a later start tries again.
+        creation.ensure_over(Path(sys.argv[2]), wait=True)
         load(sys.argv[1]).reap(Path(sys.argv[2]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -30,6 +31,7 @@ _CHOOSE_THE_STORE = (
     *("CONTAINERS_STORAGE_CONF", "HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR"),
 )
 _ANSWER_SECONDS = 120
+_QUIET_TICKS = 50
 
 
 def locate() -> dict[str, str]:
@@ -96,6 +98,24 @@ class PodmanEngine:
         if answer.returncode:
             raise self.failure(to, answer.stderr)
         return answer.stdout.strip()
+
+    def create(self, options: list[str], patience: Patience, *, stdin: IO[bytes], cwd: str) -> None:
+        """Rootless, the first container of an image can take minutes: its files are copied to change owners."""
+        streams = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with self.spawn("create", *options, env=None, cwd=cwd, **streams) as job:
+            try:
+                for tick in itertools.count():
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        errors = job.communicate(timeout=0.1)[1]
+                        break
+                    patience.check("creating the container")
+                    if tick == _QUIET_TICKS:
+                        patience.say("Podman is creating the container. An image's first can take minutes.")
+            except BaseException:
+                _stop(job)
+                raise
+        if job.returncode:
+            raise self.failure("create the container", errors.decode(errors="replace"))
 
     def failure(self, to: str, errors: str) -> SandboxStartError:
         complaint = one_line(errors.rpartition("Error: ")[2], 800)

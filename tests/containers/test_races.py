@@ -1,0 +1,103 @@
+"""What can happen between the request for a container and its start."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from sandbox_kernels import SandboxStartError, backends
+from sandbox_kernels.backends.base import Launch
+from sandbox_kernels.backends.oci import backend
+from sandbox_kernels.images.oci import podman
+from sandbox_kernels.images.oci.engine import Patience
+from sandbox_kernels.settings import Settings
+from sandbox_kernels.workspace import prepare
+from tests.support.kernel import eventually
+
+# Its `create` lasts until the test closes the gate.
+SLOW_PODMAN = """#!/bin/sh
+cd "$(dirname "$0")"
+if [ $1 = create ]; then read word < gate; fi
+echo $1 >> log
+"""
+GATEWAY = """
+import sys
+from pathlib import Path
+from sandbox_kernels.backends.oci import creation, remains
+from sandbox_kernels.images.oci import engine, podman
+program, folder = sys.argv[1], Path(sys.argv[2])
+remains.Note("0", address := {"PODMAN_BINARY": program}).write(folder)
+warden = remains.Warden("podman", folder)
+with creation.under_way(folder) as lock:
+    podman.PodmanEngine(address).create([], engine.Patience(), stdin=lock, cwd="/")
+"""
+
+
+@pytest.fixture
+def slow_podman(tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    (program := tmp_path / "podman").write_text(SLOW_PODMAN)
+    program.chmod(0o755)
+    return str(program)
+
+
+def test_a_slow_create_says_so_and_keeps_to_the_starts_patience(slow_podman, monkeypatch):
+    monkeypatch.setattr(podman, "_QUIET_TICKS", 1)
+    engine, cancelled = podman.PodmanEngine({"PODMAN_BINARY": slow_podman}), threading.Event()
+    for patience, complaint in (
+        (
+            Patience(lambda news: "can take minutes" in news and cancelled.set(), cancelled=cancelled),
+            "Cancelled",
+        ),
+        (Patience(deadline=time.monotonic()), "`start_timeout` ran out"),
+    ):
+        with pytest.raises(SandboxStartError, match=f"{complaint} while creating"):
+            engine.create([], patience, stdin=subprocess.DEVNULL, cwd="/")
+
+
+def test_removal_waits_for_a_create_that_outlives_its_gateway(slow_podman, tmp_path):
+    argv = [sys.executable, "-c", GATEWAY, slow_podman, tmp_path]
+    with subprocess.Popen(argv) as gateway, open(tmp_path / "gate", "w"):
+        gateway.kill()
+        gateway.wait()
+        with pytest.raises(BlockingIOError):  # So a later start keeps the note.
+            backends.load("podman").reap(tmp_path)
+    assert eventually(lambda: not (tmp_path / "container.json").exists())
+    assert (tmp_path / "log").read_text().split() == ["create", "rm"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("swapped", [False, True], ids=["left alone", "swapped"])
+def test_a_source_that_is_swapped_for_a_link(engine, target, workspace, tmp_path, monkeypatch, swapped):
+    for name, value in engine.environ.items():
+        monkeypatch.setenv(name, value)
+    keywords = {"host_environment": False, "spec_env": {}, "session": None, "private": []}
+    plan = prepare(Settings(**target.settings), folder=str(workspace), backend=engine.name, **keywords).plan
+    launch = Launch(secrets.token_hex(8), tmp_path / "launch", time.monotonic() + 600)
+    for folder in (launch.folder, tmp_path / "canary"):
+        folder.mkdir()
+    run = backend._run
+
+    def swap_and_run(*arguments):
+        if swapped:
+            workspace.rename(tmp_path / "moved")
+            workspace.symlink_to(tmp_path / "canary")
+        return run(*arguments)
+
+    monkeypatch.setattr(backend, "_identity", lambda *_: (54321, 54321, False))  # As for an ordinary user.
+    monkeypatch.setattr(backend, "_run", swap_and_run)
+    instance = backends.load(engine.name).start(plan, launch)
+    try:
+        agent = b"sys.exit('The agent ran.')"
+        with contextlib.suppress(ConnectionError):
+            instance.connect().sendall(b"%010d" % len(agent) + agent)
+        words = instance.wait().detail
+    finally:
+        instance.destroy()
+    assert ("was replaced" in words, "The agent ran" in words) == (swapped, not swapped), words
