@@ -82,6 +82,7 @@ def _filter_one(bundle: Object, mime: str, markup: Markup, reader: Reader) -> st
             reader.inspect(value)
             page = charts.plotly(value, markup.hosts) if kind is Kind.PLOTLY else charts.vega(value, mime)
             html: bytes | None = markup.frames.around(page, charts.height(value))
+            bundle.setdefault(_PLAIN, literal(f"[{kind.name.title()} chart]"))
         else:
             html = _as_html(kind, reader.text(value), markup, reader)
         if html is not None:

@@ -6,6 +6,7 @@ import html
 
 _STYLE = "padding:4px 8px;border-left:3px solid #e8a317;font:13px sans-serif"
 SETTING = "(the `active_output` setting)"
+DROPPED_ADDRESS = f"The address of a link or picture was left out because it may not be safe {SETTING}."
 
 
 def as_text(words: str) -> str:

@@ -20,6 +20,7 @@ _MEMORY = 64 << 20
 _SECONDS = 2
 _PATIENCE = 30  # By the clock, for a system with no limit on processor time.
 _LARGEST_RESULT = 12 << 20
+_MOST_REMARKS = 5
 _SMALL_TAGS = 200
 _SMALL_PRODUCT = 2 << 20
 
@@ -29,8 +30,10 @@ _STYLE = re.compile(r"(<style[^>]*>)(.*?)(?=</style>)", re.DOTALL)
 _REMOTE = re.compile(r"(https?)://([a-z0-9.-]{1,253}(?::\d{1,5})?)(?:[/?#]|\Z)", re.IGNORECASE)
 _LINK = re.compile(r"https?://|mailto:|#|data:(?!image/svg|text/html)[\w.+-]+/[\w.+-]+[;,]", re.IGNORECASE)
 _EMBEDDED = re.compile(r"data:(?:image|audio|video)/", re.IGNORECASE)
-# A request for a relative address goes to the Jupyter server with the user's cookies. It must stay below the page.
-_RELATIVE = re.compile(r"(?!.*(?:\.\.|%2e))[\w.][\w ./%+,()@-]*", re.IGNORECASE)
+_DOWNWARDS = r"(?![^?#]*(?:\.\.|%2e))([\w.][\w ./%+,()@-]*+)(?:\?[\w=&.-]*+)?(?:#[\w%.:=,-]*+)?"
+_RELATIVE_LINK = re.compile(rf"(?:\.\./)*+{_DOWNWARDS}", re.IGNORECASE)
+# This goes to the Jupyter server with the user's cookies and no click. /proxy/ there may lead to the host's ports.
+_RELATIVE_MEDIA = re.compile(rf"(?:\.\./)?(?!(?:.*/)?proxy/){_DOWNWARDS}", re.IGNORECASE)
 _MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".mp3", ".wav", ".ogg", ".mp4", ".webm")
 _FORMULA = re.compile(
     r"(`+)[^`]*\1|(\$\$[^$]+\$\$|\$[^$\n]+\$|\\begin\{([\w*]+)\}.{0,8000}?\\end\{\3\})", re.DOTALL
@@ -38,7 +41,7 @@ _FORMULA = re.compile(
 
 
 def sanitise(text: bytes, hosts: Sequence[str], seconds: float, *, markdown: bool = False) -> bytes | None:
-    """Inert HTML, with a notice for each host that it may not load from. None if that takes too much."""
+    """Inert HTML, with notices for the addresses that it has lost. None if that takes too much."""
     tags = text.count(b"<") + (len(text) // 4 if markdown else 1)
     if tags <= _SMALL_TAGS and tags * len(text) <= _SMALL_PRODUCT:
         return _clean(text, hosts, markdown)
@@ -55,13 +58,17 @@ def sanitise(text: bytes, hosts: Sequence[str], seconds: float, *, markdown: boo
 def _clean(text: bytes, hosts: Sequence[str], markdown: bool) -> bytes:
     import nh3
 
-    missing: dict[str, None] = {}
+    remarks: dict[str, None] = {}
 
     def attribute(tag: str, name: str, value: str) -> str | None:
         if name.startswith(("data-commandlinker", "data-lm-", "data-jp-")):
             return None
         if name in ("href", "src", "poster"):
-            return _address(tag, value.strip().replace("<", "%3C"), hosts, missing)
+            address = value.strip().replace("<", "%3C")
+            objection = _objection(tag, address, hosts)
+            if objection and address and len(remarks) < _MOST_REMARKS:
+                remarks[objection] = None
+            return None if objection else address
         if name.startswith(("data-", "aria-")) or name in ("title", "alt", "value"):
             return value.replace("<", "\N{FULLWIDTH LESS-THAN SIGN}")
         return None if "<" in value else _css(value)
@@ -76,27 +83,29 @@ def _clean(text: bytes, hosts: Sequence[str], markdown: bool) -> bytes:
         | {tag: set(names.split()) for tag, names in addresses.items()},
         generic_attribute_prefixes={"aria-", "data-"},
         attribute_filter=attribute,
-        url_schemes={"http", "https", "mailto", "data"},
+        # nh3 drops other schemes in silence. The last three are here to get their notice.
+        url_schemes={"http", "https", "mailto", "data", "attachment", "file", "ftp"},
     )
     # With no `<` in a style sheet or an attribute, parsing the result again cannot bring a new tag to light.
     cleaned = _STYLE.sub(lambda match: match[1] + _css(match[2]).replace("<", "\\3c "), cleaned)
-    return (cleaned + "".join(notices.as_html(notices.needs_host(host)) for host in missing)).encode()
+    return (cleaned + "".join(map(notices.as_html, remarks))).encode()
 
 
-def _address(tag: str, address: str, hosts: Sequence[str], missing: dict[str, None]) -> str | None:
+def _objection(tag: str, address: str, hosts: Sequence[str]) -> str | None:
+    """The notice for an address that must go."""
     if tag == "a":
-        return address if _LINK.match(address) or _RELATIVE.fullmatch(address) else None
-    if tag == "use":
-        return address if address.startswith("#") else None
-    if _EMBEDDED.match(address) or (_RELATIVE.fullmatch(address) and address.lower().endswith(_MEDIA)):
-        return address
-    if remote := _REMOTE.match(address):
+        is_safe = bool(_LINK.match(address) or _RELATIVE_LINK.fullmatch(address))
+    elif tag == "use":
+        is_safe = address.startswith("#")
+    elif remote := _REMOTE.match(address):
         names = (remote[2].lower(), f"{remote[1]}://{remote[2]}".lower())
-        if any(fnmatch.fnmatchcase(names["://" in host], host) for host in hosts):
-            return address
-        if len(missing) < 5:
-            missing[names[0]] = None
-    return None
+        is_listed = any(fnmatch.fnmatchcase(names["://" in host], host) for host in hosts)
+        return None if is_listed else notices.needs_host(names[0])
+    elif relative := _RELATIVE_MEDIA.fullmatch(address):
+        is_safe = relative[1].lower().endswith(_MEDIA)
+    else:
+        is_safe = bool(_EMBEDDED.match(address))
+    return None if is_safe else notices.DROPPED_ADDRESS
 
 
 def _css(css: str) -> str:

@@ -54,7 +54,7 @@ _FETCH = re.compile(CSS_FETCH.encode())
 _BLANK = r"[ \t\r\n]"
 # With no `&` and no backslash, a value is what it seems.
 _QUOTED = r"""(?:"[^"<>&\\]*"|'[^'<>&\\]*')"""
-_ATTRIBUTES = rf"(?:{_BLANK}+{_any(HTML_ATTRIBUTES)}(?:={_QUOTED})?){{0,32}}{_BLANK}*"
+_ATTRIBUTES = rf"(?:{_BLANK}++{_any(HTML_ATTRIBUTES)}(?:={_QUOTED})?){{0,32}}{_BLANK}*"
 _STYLE = r"[^<&\\]*</style>"
 _NOT_PLAIN_HTML = re.compile(
     rf"<(?![ =0-9]|/?{_any(HTML_TAGS)}{_ATTRIBUTES}/?>|style{_ATTRIBUTES}>{_STYLE}|/style>)".encode()
@@ -66,7 +66,8 @@ _SVG_METADATA = _words(
 _SVG_LINK = r'(?:xlink:)?href="(?:#[\w.:-]*|data:image/(?:png|jpeg);base64,[\w+/=\s]*)"'
 # To an HTML parser, an `image` outside an `svg` is an `img`, which has `src` and `srcset`.
 _SVG_OTHER = r"xmlns(?::\w+)?|xml:space|rdf:resource|version|(?!on|href|src|data-)[a-zA-Z][a-zA-Z0-9-]*"
-_SVG_ATTRIBUTES = rf"(?:{_BLANK}+(?:{_SVG_LINK}|(?i:{_SVG_OTHER})={_QUOTED})){{0,32}}{_BLANK}*"
+# Atomic, since a name may match in two ways, which would double the work with each attribute.
+_SVG_ATTRIBUTES = rf"(?>{_BLANK}++(?:{_SVG_LINK}|(?i:{_SVG_OTHER})={_QUOTED})){{0,32}}{_BLANK}*"
 _NOT_PLAIN_SVG = re.compile(
     (
         rf"<(?!/?{_any(SVG_TAGS | _SVG_METADATA)}{_SVG_ATTRIBUTES}/?>"

@@ -105,7 +105,9 @@ title=" id=' <script> </script> <textarea> <noscript> </noscript> <mglyph> <fore
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.lists(st.sampled_from([*PIECES.split(), " ", " onerror=mark() ", HANDLER]), max_size=14).map("".join))
+@given(
+    st.lists(st.sampled_from([*PIECES.split(), " ", " onerror=mark() ", HANDLER]), max_size=14).map("".join)
+)
 def test_no_arrangement_of_tags_leaves_script(html):
     cleaned = Filter(active_output="strip").html(html)
     for start in [
@@ -147,7 +149,7 @@ def test_markdown_with_markup_becomes_html_with_its_code_and_formulas():
     bundle = Filter().show({"text/markdown": f"`<b>` $a_1<b_2 * c * d$ {HANDLER} [a](javascript:mark())"})
     assert list(bundle) == ["text/html"]
     assert "<code>&lt;b&gt;</code> $a_1&lt;b_2 * c * d$" in bundle["text/html"]
-    assert tags(bundle["text/html"]) == [("p", {}), ("code", {}), ("img", {})]
+    assert tags(bundle["text/html"].partition("<div")[0]) == [("p", {}), ("code", {}), ("img", {})]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +182,8 @@ def test_active_svg_becomes_a_picture(inside):
 def test_charts_are_framed_or_stripped(mime):
     bundle = {mime: {"title": "</script>"}, "image/png": "AAAA"}
     shown = Filter().show(bundle)
-    assert shown.keys() == {"text/html", "image/png"} and is_framed(shown["text/html"])
+    assert shown.keys() == {"text/html", "text/plain", "image/png"} and is_framed(shown["text/html"])
+    assert shown["text/plain"] in ("[Plotly chart]", "[Vega chart]")
     assert Filter(active_output="strip").show(bundle) == {"image/png": "AAAA"}
 
 
@@ -196,3 +199,21 @@ def test_other_types_give_way_to_a_notice_or_to_another_representation(mime):
     assert shown.keys() == {"text/plain", "text/html"} and "<script" not in shown["text/html"]
     assert shown["text/plain"].startswith("a thing\n[sandbox] ") and "active_output" in shown["text/plain"]
     assert Filter().show({mime: "mark()", "image/png": "AAAA"}) == {"image/png": "AAAA"}
+
+
+@pytest.mark.parametrize(
+    ("tag", "address", "kept"),
+    [
+        *(("a href", each, True) for each in ("docs/a.md#sec", "../../b.ipynb", "a.csv?download=1")),
+        *(("img src", each, True) for each in ("../fig/a.png", "a.png?1")),
+        *(("a href", each, False) for each in ("/api/a", "a/../../b", "..//a.org", "file:///a")),
+        *(
+            ("img src", each, False)
+            for each in ("../../a.png", "../%2e%2e/a.png", "../logout?a.png", "a#.png")
+        ),
+        *(("img src", each, False) for each in (".././proxy/80/a.png", "attachment:a.png")),
+    ],
+)
+def test_an_address_is_kept_or_has_a_notice(tag, address, kept):
+    html = Filter().html(f'<{tag}="{address}">')
+    assert (address in html, "[sandbox] The address" in html) == (kept, not kept)

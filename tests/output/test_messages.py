@@ -130,3 +130,13 @@ def test_a_real_kernels_output_and_replies_are_filtered(start):
     assert len(holders) == 4
     for holder in holders:
         assert holder["data"]["text/html"].startswith("<img>")
+
+
+def test_attributes_that_match_in_two_ways_take_no_time():
+    """In a process of its own, since a regular expression that runs away cannot be interrupted."""
+    code = (
+        "from sandbox_kernels.output.vocabulary import is_plain_svg as plain\n"
+        "start = b'<svg' + b' version=\"1\"' * 32\n"
+        "assert plain(start + b'>') and not plain(start + b' !>')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
