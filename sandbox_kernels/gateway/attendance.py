@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from ..attendant import Attendant, Job
+from ..attendant import Attendant, Desk, Job
 from ..audit import AuditError, AuditLog
 from ..errors import SandboxError
 from ..text import printable
@@ -23,6 +23,8 @@ Done = Callable[[SandboxError | None], None]
 _SILENCE = 120.0
 """Seconds that a guest service may keep an attendant waiting."""
 _MOST_NOTICES = 20
+"""For each attendant and cell."""
+_MORE = "Further notices like these are left out of this cell. The audit log may have more (see `audit_log`)."
 _LONGEST_NOTICE = 2000
 
 log = logging.getLogger(__name__)
@@ -37,16 +39,36 @@ class Host(Protocol):
     def describe(self) -> Json: ...
 
 
+class _OwnDesk:
+    """One attendant's `Desk`, so that no other can use up its notices."""
+
+    def __init__(self, attendance: Attendance) -> None:
+        self.told: set[str] = set()
+        self.connect, self.record = attendance.connect, attendance.record
+        self.end, self.status = attendance.end, attendance.status
+        self._show = attendance.tell
+
+    def tell(self, text: str) -> None:
+        text = text if text in self.told or len(self.told) < _MOST_NOTICES else _MORE
+        if text not in self.told:
+            self.told.add(text)
+            self._show(text)
+
+
 class Attendance:
-    """The attendants' `Desk`."""
+    """What is behind the attendants' desks."""
 
     def __init__(self, loop: Loop, host: Host, audit: AuditLog) -> None:
         self.attendants: list[Attendant] = []
         self._loop = loop
         self._host = host
         self._audit = audit
-        self._told: set[str] = set()
+        self._desks: list[_OwnDesk] = []
         self._closed = False
+
+    def new_desk(self) -> Desk:
+        self._desks.append(desk := _OwnDesk(self))
+        return desk
 
     def connect(self, service: str) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -55,9 +77,7 @@ class Attendance:
         return ours
 
     def tell(self, text: str) -> None:
-        if text not in self._told and len(self._told) < _MOST_NOTICES:
-            self._told.add(text)
-            self._on_loop(partial(self._host.tell, printable(text[:_LONGEST_NOTICE])))
+        self._on_loop(partial(self._host.tell, printable(text[:_LONGEST_NOTICE])))
 
     def record(self, event: str, **fields: object) -> None:
         with contextlib.suppress(AuditError):  # The next cell finds that out.
@@ -84,7 +104,8 @@ class Attendance:
         return ours
 
     def before_cell(self, done: Done) -> None:
-        self._told.clear()
+        for desk in self._desks:
+            desk.told.clear()
         self._ask(lambda attendant: attendant.before_cell(), done)
 
     def after_cell(self, news: Json, done: Done) -> None:

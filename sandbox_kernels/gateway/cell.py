@@ -81,6 +81,9 @@ class Cell:
         self._awaited = {"reply", "idle"}
         self._shown: set[str] = set()
         self._where: tuple[str, ...] = ()
+        self._told: list[str] = []
+        self._cleared = 0
+        """How many of the notices that were told a `clear_output` has since wiped."""
 
     def screened(self, refusal: Failure | None) -> None:
         self._enter(Phase.SCREENED)
@@ -187,7 +190,14 @@ class Cell:
             if message.size <= _LARGEST_ERROR and isinstance(lines := message.content.get("traceback"), list):
                 self._where = tuple(map(str, lines[:-1]))  # Where the interrupt found it.
             return []
-        return self._take_notices() + self._within_budget(message)
+        published = self._take_notices() + self._within_budget(message)
+        if message.type == "clear_output" and message in published:
+            self._cleared = len(self._told)
+        return published
+
+    def on_growth(self, size: int) -> list[Message] | None:
+        """The filter has made an output larger by `size`. Gives what to publish instead, if that does not fit."""
+        return None if self._budget.spend(size) else self._cut()
 
     def tell(self, text: str) -> list[Message]:
         """Take a notice, and give what to publish now."""
@@ -200,15 +210,14 @@ class Cell:
         if not self._budget.spend(size):
             return self._cut()
         text = f"An output of {format_size(size)} was left out: one message may hold {format_size(limit)}"
-        return (
-            [wire.notice(f"{text} (see the `max_output` setting).", self.request)]
-            if self._first("big")
-            else []
-        )
+        if self._first("big"):
+            self.notices.append(f"{text} (see the `max_output` setting).")
+        return self._take_notices()
 
     def finish(self, last_count: int) -> Outgoing:
         """All that remains to be sent: whatever the kernel left out, the error, the reply and the idle."""
         self.phase = Phase.REPLIED
+        self.notices[:0] = self._told[: self._cleared]
         if self.failure is None and self.reply is not None:
             published, reply = self._take_notices(), self.reply
         elif self.failure is None:
@@ -245,6 +254,7 @@ class Cell:
 
     def _take_notices(self) -> list[Message]:
         notices, self.notices = self.notices, []
+        self._told += notices
         return [wire.notice(text, self.request) for text in notices]
 
     def _within_budget(self, message: Message) -> list[Message]:

@@ -231,8 +231,22 @@ class Relay:
             reason = self._rate.explain_once()
             published = [_notice_beside(message, reason)] if reason else []
         for each in published:
-            for filtered in self._outbound.filter(each):
+            for filtered in self._filtered(each, cell):
                 self._clients.send("iopub", filtered)
+
+    def _filtered(self, message: Message, cell: Cell | None) -> list[Message]:
+        """What the filter adds, such as a chart's library, is paid for from the message's own budget."""
+        filtered = self._outbound.filter(message)
+        growth = sum(each.size for each in filtered) - message.size
+        if growth <= 0 or message.type == "status":
+            return filtered
+        if cell is not None and message.type in OUTPUTS:
+            instead = cell.on_growth(growth)
+            return filtered if instead is None else instead
+        if self._rate.spend(growth):
+            return filtered
+        reason = self._rate.explain_once()
+        return [_notice_beside(message, reason)] if reason else []
 
     def _set_timer(self) -> None:
         times = [cell.due for cell in self._scheduler.running.values() if cell.due is not None]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import socket
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..attendant import Attendant, Desk
 from ..plan import Plan
 from ..settings import hosts
+from ..text import one_line
 
 if TYPE_CHECKING:
     from .exchange import Exchange
@@ -20,15 +22,20 @@ if TYPE_CHECKING:
 MAX_CONNECTIONS = 64
 """Fewer than the bridge's side streams, so that other attendants still get theirs."""
 _MOST_RECORDED_HOSTS = 100
-"""The audit log's allowance is shared, and refusals matter more."""
 
 
 class Network(Attendant):
     name = "network"
     options: dict[str, Any]
 
-    def __init__(self, allow_hosts: tuple[str, ...], plan: Plan, desk: Desk) -> None:
-        """Raises `SettingsError`."""
+    def __init__(
+        self,
+        allow_hosts: tuple[str, ...],
+        plan: Plan,
+        desk: Desk,
+        comes_back: Callable[[str], bool] = lambda path: False,
+    ) -> None:
+        """`comes_back` says whether a copied workspace's sync may write a host file. Raises `SettingsError`."""
         self._desk = desk
         self._listed = hosts.entries(allow_hosts)
         self._upstreams: Upstreams | None = None
@@ -40,7 +47,7 @@ class Network(Attendant):
         retries = dict.fromkeys(("PIP_RETRIES", "UV_HTTP_RETRIES"), "2" if allow_hosts else "0")
         self.options = {"defaults": {**retries, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}, "forwards": []}
         if allow_hosts:
-            self._learn_from_host(hosts.PIP in allow_hosts, plan)
+            self._learn_from_host(hosts.PIP in allow_hosts, partial(_guest_can_write, plan, comes_back))
 
     def accept(self, connection: socket.socket) -> None:
         with self._lock:
@@ -70,13 +77,21 @@ class Network(Attendant):
 
         return Routes(Rules(self._listed), self._upstreams)
 
-    def _learn_from_host(self, with_pip: bool, plan: Plan) -> None:
+    def _learn_from_host(self, with_pip: bool, guest_can_write: Callable[[str], bool]) -> None:
         from . import indexes, trust
         from .upstream import Upstream, Upstreams
 
+        def admits(path: str) -> bool:
+            if writable := guest_can_write(os.path.abspath(path)):
+                self._desk.tell(
+                    f"The certificates in {one_line(path)} are not trusted here, because a cell can write "
+                    "that file. Add it to `protect`."
+                )
+            return not writable
+
         forwarded, special, cert = list(self._listed), {}, None
         if with_pip:
-            pip = indexes.find(partial(_guest_can_write, plan))
+            pip = indexes.find(guest_can_write)
             self._listed += pip.entries
             self.options["defaults"] |= pip.variables
             # The guest's programs use no proxy for loopback.
@@ -86,7 +101,7 @@ class Network(Attendant):
                 upstream = Upstream.parse(pip.proxy, "pip's configuration")
                 special = {(each.host, each.ports[0]): upstream for each in pip.entries}
         self._upstreams = Upstreams(special)
-        self.options["trust"] = {"bundle": trust.bundle(cert), "variables": trust.VARIABLES}
+        self.options["trust"] = {"bundle": trust.bundle(cert, admits), "variables": trust.VARIABLES}
         for each in hosts.forwards(forwarded):
             site = hosts.authority(each.host, each.port)
             self.options["forwards"].append((each.address, each.port, site))
@@ -119,10 +134,12 @@ class Network(Attendant):
             self._desk.record("network_allowed", host=host, port=port)
 
 
-def _guest_can_write(plan: Plan, path: str) -> bool:
-    """Whether the innermost mount over the path, or over what it leads to, is writable."""
+def _guest_can_write(plan: Plan, comes_back: Callable[[str], bool], path: str) -> bool:
+    """Whether the path, or what it leads to, is synced back or has a writable mount as its innermost."""
     shared = [mount for mount in plan.mounts if mount.kind in ("ro", "rw")]
     for each in (path, os.path.realpath(path)):
+        if comes_back(each):
+            return True
         over = [mount for mount in shared if (each + os.sep).startswith(os.path.join(mount.source, ""))]
         if over and max(over, key=lambda mount: (len(mount.source), mount.kind == "rw")).kind == "rw":
             return True

@@ -29,6 +29,8 @@ _CHUNK = 1 << 16
 _LONGEST_HEAD = 1 << 16
 _HEAD_SECONDS = 30.0
 _LINGER_SECONDS = 2.0
+_HALF_CLOSED_SECONDS = 60.0
+"""How long a server may be silent once the guest has closed its half, which looks the same as having gone."""
 _URL = re.compile(r"http://([^/?#@]+)([/?][^#]*)?(?:#.*)?", re.IGNORECASE)
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"upgrade", b"expect", b"host"),
@@ -65,6 +67,7 @@ class Exchange:
         self._reached = reached
         self._may_answer = True
         self._aborted = False
+        self._last_traffic = 0.0
 
     def run(self) -> None:
         try:
@@ -130,13 +133,19 @@ class Exchange:
         back = threading.Thread(target=self._copy, args=(early, far, guest.socket), name="proxy", daemon=True)
         back.start()
         self._copy(guest.http.trailing_data[0], guest.socket, far)
-        back.join()
+        self._last_traffic = time.monotonic()
+        while back.is_alive() and (left := self._last_traffic + _HALF_CLOSED_SECONDS - time.monotonic()) > 0:
+            back.join(left)
+        if back.is_alive():
+            self.abort()
+            back.join()
 
     def _copy(self, first: bytes, source: socket.socket, sink: socket.socket) -> None:
         try:
             sink.sendall(first)
             while data := source.recv(_CHUNK):
                 sink.sendall(data)
+                self._last_traffic = time.monotonic()
             sink.shutdown(socket.SHUT_WR)
         except OSError:
             self.abort()

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
@@ -18,15 +18,19 @@ _HASHED_NAME = re.compile(r"[0-9a-f]{8}\.[0-9]+")
 _MOST_FILE_BYTES = 4 << 20
 
 
-def bundle(further: str | None = None) -> str:
-    """PEM text with only the certificates of each file, since one may hold a private key too."""
+def bundle(further: str | None = None, admits: Callable[[str], bool] = lambda path: True) -> str:
+    """PEM text with only the certificates of each file, since one may hold a private key too.
+
+    `admits` is asked about each file that is not the system's.
+    """
     system = _certificates([ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM])
     if not system:
         import certifi
 
         system = _certificates([certifi.where()])
     named = [*map(os.environ.get, VARIABLES), *os.environ.get("SSL_CERT_DIR", "").split(os.pathsep), further]
-    return "".join(dict.fromkeys(system + _certificates(list(filter(None, named)))))
+    files = [each for given in named if given for each in _files(given) if admits(each)]
+    return "".join(dict.fromkeys(system + _certificates(files)))
 
 
 def _certificates(paths: list[str]) -> list[str]:

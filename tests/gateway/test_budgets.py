@@ -1,8 +1,14 @@
 """Floods, and what they do to their own kernel and to its neighbours."""
 
+import threading
+from unittest import mock
+
 import pytest
 
+from sandbox_kernels.gateway.attendance import Attendance
 from sandbox_kernels.gateway.budget import RateBudget
+from sandbox_kernels.gateway.cell import Cell
+from sandbox_kernels.gateway.wire import Message
 from tests.support.kernel import eventually
 
 SATURATE = """
@@ -113,3 +119,36 @@ def test_a_prompt_too_long_to_show_still_asks(start):
     assert "too long" in kernel.client.get_stdin_msg(timeout=kernel.patience)["content"]["prompt"]
     kernel.client.input("answer")
     assert kernel.collect(request).stdout == "answer\n"
+
+
+def test_what_the_filter_adds_is_paid_for(start):
+    kernel = start(max_output="3M")
+    chart = "{'application/vnd.plotly.v1+json': {}}"
+    result = kernel.run(f"for _ in range(5): display({chart}, raw=True)")
+    assert len(result.of_type("display_data")) == 1 and "Output is cut" in result.stderr
+    state = f"{{'outputs': [{{'data': {chart}}}]}}"
+    result = kernel.run(
+        "import comm\nlink = comm.create_comm(target_name='ours')\n"
+        f"for _ in range(5): link.send({{'method': 'update', 'state': {state}}})"
+    )
+    assert 1 <= len(result.of_type("comm_msg")) < 5 and "being dropped" in result.stderr
+
+
+@pytest.mark.parametrize(("kind", "again"), [("clear_output", ["[sandbox] early\n"]), ("display_data", [])])
+def test_notices_that_were_cleared_are_shown_again(kind, again):
+    cell = Cell(Message.create("execute_request", {"code": "1"}), lambda: 0)
+    cell.on_output(Message.create("execute_input", {}))
+    assert cell.tell("early") and cell.on_output(Message.create(kind, {})) and cell.tell("late")
+    cell.on_reply(Message.create("execute_reply", {"status": "ok"}))
+    assert [each.content["text"] for _, each in cell.finish(0) if each.type == "stream"] == again
+
+
+def test_each_attendant_has_its_own_notices():
+    host = mock.Mock()
+    attendance = Attendance(mock.Mock(thread=threading.get_ident()), host, None)
+    noisy, quiet = attendance.new_desk(), attendance.new_desk()
+    for number in range(100):
+        noisy.tell(str(number))
+    quiet.tell("important")
+    *flood, cut, last = (call.args[0] for call in host.tell.call_args_list)
+    assert (len(flood), "left out" in cut, last) == (20, True, "important")

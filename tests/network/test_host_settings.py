@@ -4,11 +4,12 @@ import ast
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from sandbox_kernels.errors import SandboxError, SettingsError
-from sandbox_kernels.network import indexes, trust
+from sandbox_kernels.network import Network, indexes, trust
 from sandbox_kernels.network.upstream import Upstreams
 from sandbox_kernels.settings import hosts
 from tests.network import rig
@@ -73,9 +74,10 @@ def test_a_broken_configuration_is_an_error_that_quotes_nothing(tmp_path, monkey
     assert "secret" not in str(error.value)
 
 
-def test_a_configuration_that_a_cell_can_write_is_not_obeyed(start, workspace):
+@pytest.mark.parametrize("mode", ["rw", "copy"])
+def test_a_configuration_that_a_cell_can_write_is_not_obeyed(start, workspace, mode):
     (file := workspace / "index.ini").write_text("[global]\nno-index = 1")
-    settings = {"allow_hosts": "@pip", "environ": {"PIP_CONFIG_FILE": str(file)}}
+    settings = {"allow_hosts": "@pip", "workspace_mode": mode, "environ": {"PIP_CONFIG_FILE": str(file)}}
     with pytest.raises(SandboxError, match="which a cell can write"):
         start(**settings)
     assert start(**settings, protect=[file]).value("import os\nos.environ['PIP_NO_INDEX']") == "1"
@@ -97,3 +99,13 @@ def test_the_bundle_has_the_hosts_authority_and_no_key(tmp_path, monkeypatch, va
     monkeypatch.setenv(variable, str(both.parent if variable == "SSL_CERT_DIR" else both))
     assert certificate in trust.bundle()
     assert "PRIVATE" in both.read_text() and "PRIVATE" not in trust.bundle()
+
+
+@pytest.mark.parametrize("writable", [False, True])
+def test_an_authority_that_a_cell_can_write_is_left_out(tmp_path, monkeypatch, writable):
+    _, both = rig.private_authority(tmp_path / "ca")
+    monkeypatch.setenv("SSL_CERT_FILE", str(both))
+    desk = mock.Mock()
+    network = Network(("site.example",), mock.Mock(mounts=()), desk, lambda path: writable)
+    trusted = both.with_name("ca.pem").read_text() in network.options["trust"]["bundle"]
+    assert (trusted, desk.tell.called) == (not writable, writable)

@@ -128,3 +128,12 @@ def test_the_sandboxs_end_ends_its_tunnels(scene):
         assert len(proxy_threads()) == 2
         scene.network.close()
         assert eventually(lambda: not proxy_threads())
+
+
+def test_a_server_that_ignores_the_half_close_does_not_keep_its_place(scene, monkeypatch):
+    monkeypatch.setattr("sandbox_kernels.network.exchange._HALF_CLOSED_SECONDS", 0.05)
+    with socket.create_server((rig.PROXIED, 0)) as deaf:
+        site = f"{rig.PROXIED}:{deaf.getsockname()[1]}"
+        with scene.connect(f"CONNECT {site} HTTP/1.1\r\nHost: {site}\r\n\r\n") as connection:
+            assert b" 200 " in connection.recv(100) and proxy_threads()
+        assert eventually(lambda: not proxy_threads())
