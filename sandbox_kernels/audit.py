@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 ROTATE_AT = 64 << 20
 OLD_FILES = 9
 CAPPED_RECORDS = 200
-"""How many records a guest can cause in the life of one kernel."""
+"""How many records of each event a guest can cause in the life of one kernel."""
 
 _MAX_CODE = 8 << 20
 _MAX_TEXT = 1000
@@ -54,7 +54,7 @@ class AuditLog:
         self._file_lock = FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS, mode=0o600)
         self._seen: dict[str, tuple[str, dict[str, object]]] = {}
         self._repeats: Counter[str] = Counter()
-        self._allowance = CAPPED_RECORDS
+        self._written: Counter[str] = Counter()
         self._dropped = 0
         self._append(b"")
 
@@ -77,8 +77,7 @@ class AuditLog:
                 key = json.dumps([event, record])
             if key in self._seen:
                 self._repeats[key] += 1
-            elif self._allowance > 0:
-                self._allowance -= 1
+            elif self._spend(event):
                 self._seen[key] = (event, record)
                 try:
                     self._append(self._line(event, record))
@@ -97,12 +96,15 @@ class AuditLog:
             if lines:
                 self._append(lines)
 
+    def _spend(self, event: str) -> bool:
+        self._written[event] += 1
+        return self._written[event] <= CAPPED_RECORDS
+
     def _take_repeats(self) -> bytes:
         lines = []
         for key, count in self._repeats.items():
-            if self._allowance > 0:
-                self._allowance -= 1
-                event, record = self._seen[key]
+            event, record = self._seen[key]
+            if self._spend(event):
                 lines.append(self._line(event, record | {"repeats": count}))
             else:
                 self._dropped += count

@@ -135,3 +135,11 @@ def test_a_killed_writers_half_line_spoils_no_other(path):
     path.write_text('{"version": 1, "ti')
     log.write("start")
     assert json.loads(path.read_text().splitlines()[1])["event"] == "start"
+
+
+def test_a_flood_of_one_event_leaves_room_for_another(path):
+    log = AuditLog(path, "k")
+    for number in range(audit.CAPPED_RECORDS + 1):
+        log.write_capped("network_refused", port=number)
+    log.write_capped("workspace", kind="protected")
+    assert json.loads(path.read_text().splitlines()[-1])["event"] == "workspace"
