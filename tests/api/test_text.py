@@ -10,6 +10,7 @@ from sandbox_kernels.client.api.history import History
 from sandbox_kernels.client.api.outputs import Output
 from sandbox_kernels.client.api.result import CellError, CellResult
 from sandbox_kernels.settings import Settings
+from tests.output.filtering import Filter
 
 
 def result(printed, error=None, lost=False):
@@ -96,3 +97,27 @@ def test_whether_an_index_is_allowed():
     assert not packages.index_is_allowed(Settings(allow_hosts=("index.example",), env=own))
     assert packages.index_is_allowed(Settings(allow_hosts=("index.example:8080",), env=own))
     assert packages.index_is_allowed(Settings(allow_hosts=("*",)))
+
+
+def shown(*bundles):
+    return CellResult(
+        "", [Output(output_type="display_data", data=each) for each in bundles], None, False, 1, 0
+    )
+
+
+def test_all_outputs_share_the_bound_on_tables(monkeypatch):
+    monkeypatch.setattr(tables, "MOST_CELLS", 250)
+    for end in ("</table>", ""):
+        assert len(shown(*[{"text/html": f"<table><tr><td colspan=100>{end}"}] * 50).tables) == 3
+
+
+def test_a_model_gets_labels_in_place_of_the_filters_wrappers():
+    svg = '<svg xmlns="http://www.w3.org/2000/svg"><foreignObject/></svg>'
+    bundles = [
+        {"text/html": "<script></script>"},
+        {"application/vnd.vega.v5+json": {}},
+        {"image/svg+xml": svg},
+    ]
+    cell = shown(*map(Filter().show, bundles))
+    assert cell.for_model() == "[interactive HTML]\n[Vega chart]\n[image/svg+xml]"
+    assert [(each.mime_type, each.data) for each in cell.images] == [("image/svg+xml", svg.encode())]

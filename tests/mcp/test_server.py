@@ -193,3 +193,9 @@ def test_an_idle_sandbox_is_closed_but_a_busy_one_is_not():
 def test_bad_options_stop_it_at_once(arguments, said):
     ended = CliRunner().invoke(main, ["mcp", *arguments])
     assert ended.exit_code == 2 and said in ended.output
+
+
+@pytest.mark.parametrize(("policy", "offered"), [("standard", True), ("strict", False)])
+def test_installing_is_offered_only_if_the_policy_passes_it(policy, offered):
+    server = make_server(None, {"allow_hosts": ["@pip"], "policy": policy}, 1, None)
+    assert ("install_packages" in [tool.name for tool in asyncio.run(server.list_tools())]) == offered

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from ...errors import SettingsError
+from ...policy import SecurityPolicy
 from ...settings import Settings, hosts
 from ...text import one_line
 
@@ -51,6 +52,13 @@ def check(packages: str | Iterable[str]) -> list[str]:
 
 def can_install(language: str) -> bool:
     return language.lower() in _CELLS
+
+
+def policy_allows(settings: Settings, language: str) -> bool:
+    """Whether the cell that installs would pass. Raises `SettingsError` for a bad policy file."""
+    cell = install_cell(["example"], language)
+    names = filter(None, (settings.policy, settings.minimum_policy))
+    return all(SecurityPolicy.load(name).check(cell, language.lower()) for name in names)
 
 
 def index_is_allowed(settings: Settings) -> bool:

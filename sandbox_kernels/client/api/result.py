@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,9 @@ from .outputs import Json, Output
 from .tables import Table, find_tables
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
+# What the gateway's filter makes of an SVG that does more than draw, and of HTML with script.
+_WRAPPED_SVG = re.compile(r'<img src="data:image/svg\+xml;base64,([A-Za-z0-9+/=]++)">')
+_FRAME = re.compile(r'<div style="[^"]*+"><iframe title="Isolated output"')
 _LOST = "[The kernel was replaced, so earlier variables and imports are gone.]"
 
 
@@ -68,7 +72,7 @@ class CellResult:
 
     @cached_property
     def tables(self) -> list[Table]:
-        return [table for data in self._bundles() for table in find_tables(data.get("text/html", ""))]
+        return list(find_tables(*(data.get("text/html", "") for data in self._bundles())))
 
     def for_model(self, limit: int = 8000) -> str:
         """Plain text of at most `limit` characters. Long output keeps its head and tail, and never hides an error."""
@@ -105,6 +109,9 @@ def _image(data: Json) -> Image | None:
                 return Image(
                     mime, data[mime].encode() if mime.endswith("xml") else base64.b64decode(data[mime])
                 )
+    if wrapped := _WRAPPED_SVG.fullmatch(data.get("text/html", "")):
+        with contextlib.suppress(ValueError):
+            return Image("image/svg+xml", base64.b64decode(wrapped[1]))
     return None
 
 
@@ -112,11 +119,14 @@ def _as_text(output: Output) -> str:
     if "data" not in output:
         return str(output.get("text", ""))
     data = output.data
-    if picture := next((mime for mime in _PICTURES if mime in data), None):
+    html = data.get("text/html", "")
+    wrapped = "image/svg+xml" if _WRAPPED_SVG.fullmatch(html) else None
+    if picture := next((mime for mime in _PICTURES if mime in data), wrapped):
         return f"[{picture}] {data.get('text/plain', '')}".rstrip() + "\n"
     text = data.get("text/plain", "")
     if not text or text.startswith("<IPython.core.display."):
-        text = data.get("text/markdown") or data.get("text/latex") or data.get("text/html") or text
+        html = "[interactive HTML]" if _FRAME.match(html) else html
+        text = data.get("text/markdown") or data.get("text/latex") or html or text
         if "application/json" in data:
             with contextlib.suppress(RecursionError):
                 text = json.dumps(data["application/json"], ensure_ascii=False)

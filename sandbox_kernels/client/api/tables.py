@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 MOST_CELLS = 200_000
-"""In all the tables of one output. The rows past it are left out."""
+"""In all the tables of one cell's outputs. The rows past it are left out."""
 
 _TAG = re.compile(r"<(/?)([a-zA-Z][a-zA-Z0-9]*+)([^<>]*+)>")
 _SPAN = re.compile(r"""\b(row|col)span\s*+=\s*+["']?+(\d{1,4})""", re.IGNORECASE)
@@ -96,21 +96,24 @@ class _Reader:
         self._row, self._only_headings = [], True
 
 
-def find_tables(page: str) -> Iterator[Table]:
+def find_tables(*pages: str) -> Iterator[Table]:
     """A table inside another counts as text."""
-    reader, depth, end, room = _Reader(), 0, 0, MOST_CELLS
-    for match in _TAG.finditer(page):
-        closing, name = bool(match[1]), match[2].lower()
-        reader.text(page[end : match.start()])
-        end = match.end()
-        if name == "table":
-            if depth == 1 and closing:
-                yield reader.finish()
-                reader, room = _Reader(), room - reader.size - 1
-            depth = max(0, depth + (-1 if closing else 1))
-        elif depth == 1:
-            reader.tag(name, closing, match[3])
-        if reader.size >= room:
-            break
-    if depth:
-        yield reader.finish()
+    room = MOST_CELLS
+    for page in pages:
+        reader, depth, end = _Reader(), 0, 0
+        for match in _TAG.finditer(page):
+            if reader.size >= room:
+                break
+            closing, name = bool(match[1]), match[2].lower()
+            reader.text(page[end : match.start()])
+            end = match.end()
+            if name == "table":
+                if depth == 1 and closing:
+                    yield reader.finish()
+                    reader, room = _Reader(), room - reader.size - 1
+                depth = max(0, depth + (-1 if closing else 1))
+            elif depth == 1:
+                reader.tag(name, closing, match[3])
+        if depth:
+            yield reader.finish()
+            room -= reader.size + 1

@@ -52,7 +52,11 @@ def make_server(
 
     # Not every client shows a model the server's instructions.
     offer(tools.execute_code, description, online=bool(settings.allow_hosts))
-    if packages.can_install(language) and packages.index_is_allowed(settings):
+    if (
+        packages.can_install(language)
+        and packages.index_is_allowed(settings)
+        and packages.policy_allows(settings, language)
+    ):
         offer(tools.install_packages, online=True)
     for tool in (tools.read_file, tools.list_files, tools.list_sandboxes):
         offer(tool, reads=True)
