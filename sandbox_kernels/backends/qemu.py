@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import socket
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -184,6 +186,18 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
 class _Qemu:
     name = "qemu"
     runs_host_environment = True
+
+    def fetch(self, image: str | None, progress: Callable[[str], None]) -> None:
+        """Get an image and make its disk now, so that the first start does not have to."""
+        if image is None:
+            return
+        from ..images.vm.root_disk import root_disk
+
+        boot_files.check_platform()
+        try:
+            root_disk(image, progress, math.inf, threading.Event())
+        except OSError as error:
+            raise SandboxStartError(f"Could not make a disk of the image: {error}") from None
 
     def start(self, plan: Plan, launch: Launch) -> Instance:
         boot_files.check_platform()

@@ -129,17 +129,28 @@ def guard_policies(rules: Rules, shares: list[Share], settings: Settings) -> Non
     for policy in (settings.policy, settings.minimum_policy):
         if policy is None or policy in POLICY_PRESETS:
             continue
-        route = rules.links.route(policy)
-        for path in (route.real, *(place for place, _ in route.links)):
-            if rules.reach(shares, os.path.dirname(path)) == Access.WRITE or any(
-                share.source == path and share.access == Access.WRITE for share in shares
-            ):
-                raise SettingsError(
-                    f"The policy file {one_line(policy)} is in a folder that the sandbox can write to, so a "
-                    "cell could rewrite it. Move it out of the workspace and any `rw` mount, or set "
-                    "`workspace_mode` to `ro`, `copy` or `discard`."
-                )
+        _refuse_if_writable(rules, shares, "The policy file", policy)
         rules.guard(policy, Access.HIDDEN, firm=True)
+
+
+def guard_boot_files(rules: Rules, shares: list[Share], settings: Settings) -> None:
+    """A cell that replaced one would be root in the next microVM, or could link it to any file of the host."""
+    for name in ("guest_kernel", "guest_initramfs"):
+        if file := getattr(settings, name):
+            _refuse_if_writable(rules, shares, f"The `{name}`", file)
+
+
+def _refuse_if_writable(rules: Rules, shares: list[Share], what: str, file: str) -> None:
+    route = rules.links.route(file)
+    for path in (route.real, *(place for place, _ in route.links)):
+        if rules.reach(shares, os.path.dirname(path)) == Access.WRITE or any(
+            share.source == path and share.access == Access.WRITE for share in shares
+        ):
+            raise SettingsError(
+                f"{what} {one_line(file)} is in a folder that the sandbox can write to, so a "
+                "cell could rewrite it. Move it out of the workspace and any `rw` mount, or set "
+                "`workspace_mode` to `ro`, `copy` or `discard`."
+            )
 
 
 def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, list[str]]:

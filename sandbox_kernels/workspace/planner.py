@@ -174,6 +174,7 @@ class _Planner:
         rules, settings = self.rules, self.settings
         guards.guard_homes(rules, self.places, self.shares)
         guards.guard_policies(rules, self.shares, settings)
+        guards.guard_boot_files(rules, self.shares, settings)
         if settings.audit_log:
             self.notices += guards.guard_audit_log(rules, self.shares, settings.audit_log)
         self._guard_contents()

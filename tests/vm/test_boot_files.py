@@ -70,6 +70,20 @@ def test_a_dynamically_linked_busybox_is_refused(kernel, tmp_path, monkeypatch):
         packages.installed(tmp_path, "9.9")
 
 
+def test_packages_that_depend_on_each_other(monkeypatch):
+    depends = {
+        "linux-image-virtual": "linux-image-9.9-generic",
+        "linux-image-9.9-generic": "kmod, linux-modules-9.9-generic",
+        "linux-modules-9.9-generic": "linux-image-9.9-generic | linux-image-unsigned-9.9-generic",
+    }
+    monkeypatch.setattr(programs, "look_for", lambda name: name)
+    monkeypatch.setattr(
+        programs, "run", lambda *argv: f"Version: 1\nDepends: {depends.get(argv[-1], '')}\n".encode()
+    )
+    wanted = ("linux-image-9.9-generic=1", "linux-modules-9.9-generic=1", "busybox-static=1")
+    assert packages.choose().versions == wanted
+
+
 def test_a_failed_build_keeps_the_last_one_and_a_new_one_replaces_it(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (kernel.modules / "modules.builtin").write_text(

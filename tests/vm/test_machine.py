@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -19,8 +20,10 @@ from sandbox_kernels.backends.qemu import BACKEND
 from sandbox_kernels.backends.vm import accelerators, initramfs, shares
 from sandbox_kernels.backends.vm.monitor import Patience
 from sandbox_kernels.errors import SandboxStartError
+from sandbox_kernels.gateway.sandbox import _NO_TIMEOUT
 from sandbox_kernels.guest.vm import view
 from sandbox_kernels.images.vm import boot_files, cpio, programs
+from sandbox_kernels.linux import cgroups
 from sandbox_kernels.plan import Account
 from sandbox_kernels.settings import Settings
 from sandbox_kernels.workspace import prepare
@@ -150,6 +153,12 @@ def test_the_guest_sees_at_once_what_the_host_wrote(guest, folder):
         assert guest.ask(f"open({str(folder / 'edited')!r}).read()") == text
 
 
+def test_what_is_written_through_mmap_soon_reaches_the_host(guest, folder):
+    (mapped := folder / "mapped").write_bytes(b"old")
+    guest.ask(f"(held := __import__('mmap').mmap(os.open({str(mapped)!r}, os.O_RDWR), 0)).write(b'new')")
+    assert eventually(lambda: mapped.read_bytes() == b"new", 20)  # Linux by itself waits for 30 s.
+
+
 def test_the_cache_of_a_read_only_folder_follows_the_host(guest, folder):
     edited = folder / "protected" / "edited"
     read = f"error(lambda: os.stat({str(edited)!r})) or open({str(edited)!r}).read()"
@@ -217,6 +226,20 @@ def test_a_second_machine_boots_the_users_own_files_and_its_panic_ends_it_alone(
     assert guest.ask("6 * 7") == 42
 
 
+def test_without_a_cgroup_the_vmm_is_bounded_and_the_user_is_told(workspace, monkeypatch):
+    monkeypatch.setattr(cgroups, "create", lambda *_: None)
+    earlier = psutil.Process().children(recursive=True)
+    with started(plan_for(workspace), workspace.parent) as (instance, _):
+
+        def vmms():
+            family = psutil.Process().children(recursive=True)
+            return [each for each in alive(family) if each not in earlier and each.name().startswith("qemu")]
+
+        assert eventually(vmms)
+        assert re.search(r"Max processes +257 +257 ", Path(f"/proc/{vmms()[0].pid}/limits").read_text())
+        assert "Around QEMU and its helpers: No cgroup" in instance.limits_in_force({})["pids"].caveat
+
+
 def failure_of(workspace, seconds=600, **settings):
     plan = plan_for(workspace, **settings)
     with (
@@ -263,5 +286,6 @@ def test_a_kvm_that_runs_nothing_is_given_up(workspace, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "getloadavg", lambda: (0, 0, 0))
     patience = accelerators.check("kvm", time.monotonic() + Settings().start_timeout, cpus=2)
     assert patience.seconds < 10
+    assert accelerators.check("kvm", time.monotonic() + _NO_TIMEOUT, cpus=2).seconds < 10
     monkeypatch.setattr(accelerators, "check", lambda *_: Patience(0.01, patience.complaint))
     assert failure_of(workspace).startswith("KVM does not seem to work here")

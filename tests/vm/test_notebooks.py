@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from unittest import mock
 
 import nbformat
 import psutil
@@ -10,10 +11,11 @@ import pytest
 from jupyter_client.session import Session
 from nbclient import NotebookClient
 
-from sandbox_kernels import locations
+from sandbox_kernels import backends, locations
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
+DISKS = "sandbox-kernels/vm/disks-1/sha256-*.squashfs"
 IMPATIENT_GATEWAY = """
 import sys
 if "sandbox_kernels.gateway" in sys.orig_argv:
@@ -68,6 +70,11 @@ def test_the_hosts_environment_and_then_a_hang(start, qemu_backend, tmp_path_fac
 
 @pytest.mark.root
 def test_an_image(start, qemu_backend, python_image, vm_cache):
+    with mock.patch.dict(os.environ, qemu_backend.environ | python_image.environ):
+        for disk in vm_cache.glob(DISKS):
+            disk.unlink()
+        backends.load("qemu").fetch(python_image.settings["image"], print)  # As `install` does.
+    (disk,) = vm_cache.glob(DISKS)
     kernel = start(
         qemu_backend, environ=python_image.environ, **python_image.settings, command=None, disk="64M"
     )
@@ -79,7 +86,7 @@ def test_an_image(start, qemu_backend, python_image, vm_cache):
     fill = "with open('/var/tmp/big', 'wb') as file: file.write(bytes({} << 20))"
     assert kernel.run(fill.format(1)).status == "ok"
     assert "No space left" in kernel.run(fill.format(65)).evalue
-    assert list(vm_cache.glob("sandbox-kernels/vm/disks-1/sha256-*.squashfs"))
+    assert list(vm_cache.glob(DISKS)) == [disk]
 
 
 def test_the_kernelspec_differs_from_the_default_one_only_in_name_and_backend():

@@ -221,6 +221,16 @@ def test_a_policy_that_a_cell_could_rewrite_is_refused(host):
     host.check({outside: "none"}, policy=outside, mounts=host.outside)
 
 
+@pytest.mark.parametrize("setting", ["guest_kernel", "guest_initramfs"])
+def test_a_boot_file_that_a_cell_could_rewrite_is_refused(host, setting):
+    inside, outside = write(host.folder / "boot"), write(host.outside / "boot")
+    for path in (inside, link(host.folder / "linked", outside)):
+        with pytest.raises(SettingsError, match=f"`{setting}` .* could rewrite it"):
+            host.plan(**{setting: path})
+    host.plan(**{setting: inside}, workspace_mode="ro")
+    host.plan(**{setting: outside})
+
+
 @pytest.mark.parametrize("setting", ["mounts", "workspace", "env_file"])
 @pytest.mark.parametrize("planted", ["work/nb/planted", "work/planted"])
 def test_settings_do_not_follow_a_guests_link(host, setting, planted):

@@ -19,6 +19,8 @@ _ALTERNATIVES = "Or choose another `backend`, or set `accel` to `tcg` for slow e
 _LEAST_PATIENCE = 8.0
 _SHARE_OF_START_TIMEOUT = 1 / 40
 _MOST_PATIENCE = 600.0
+_AS_GOOD_AS_UNLIMITED = 24 * 3600
+"""Such a `start_timeout` is meant for long pulls, and does not say that the machine is slow."""
 
 
 def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
@@ -35,13 +37,14 @@ def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
             f"KVM is not available: you may not open {KVM_DEVICE}. Run `sudo usermod -aG kvm $USER`, and log "
             f"in again. {_ALTERNATIVES}"
         )
-    allowed = min((deadline - time.monotonic()) * _SHARE_OF_START_TIMEOUT, _MOST_PATIENCE)
+    left = deadline - time.monotonic()
+    allowed = min(left * _SHARE_OF_START_TIMEOUT, _MOST_PATIENCE) if left < _AS_GOOD_AS_UNLIMITED else 0
     crowding = max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1), 1 / (cpus or 1))
     seconds = round(max(_LEAST_PATIENCE, allowed) * crowding)
     return Patience(
         seconds,
         f"KVM does not seem to work here: {KVM_DEVICE} opens, but the guest's kernel had not booted after "
         f"{seconds} s. Some cloud machines have a KVM that cannot run an ordinary kernel: use one with "
-        f"hardware or nested virtualisation. If this machine is only slow, raise `start_timeout`. "
-        + _ALTERNATIVES,
+        f"hardware or nested virtualisation. If this machine is only slow, set a long `start_timeout`: "
+        "the guest's kernel gets a fortieth of it. " + _ALTERNATIVES,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 import socket
 import threading
@@ -81,7 +82,12 @@ class Machine:
         return Usage()  # The host sees only how much RAM the guest has ever touched. The agent knows better.
 
     def limits_in_force(self, inside: Mapping[str, float]) -> Mapping[str, Enforced]:
-        return self._shape.in_force()
+        found = self._shape.in_force()
+        for name, around in self._processes.limiter.in_force().items():
+            if around.caveat and name in found:
+                caveat = f"The guest's own limits hold. Around QEMU and its helpers: {around.caveat}"
+                found[name] = dataclasses.replace(found[name], caveat=caveat)
+        return found
 
     def destroy(self) -> None:
         self._end(asked=True)

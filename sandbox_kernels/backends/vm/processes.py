@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...images.vm import programs
 from ...linux import seccomp
 from ...linux.confined import Confined
 from ...linux.confinement import Confinement
@@ -40,7 +41,7 @@ class Processes:
         syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES,
     ) -> None:
         confinement = Confinement(
-            argv=tuple(argv),
+            argv=(*self._process_limit(), *argv),
             account=self._account,
             mounts=(*_to_run(argv[0]), *mounts),
             devices=devices,
@@ -52,6 +53,12 @@ class Processes:
         confined = Confined(confinement, self.limiter, stdin=stdio, stdout=stdio, fds=fds)
         self._started.append((name, confined))
         threading.Thread(target=self._wait, args=(name, confined), name=name, daemon=True).start()
+
+    def _process_limit(self) -> tuple[str, ...]:
+        """Where there is no cgroup. It is set inside the sandbox, and so counts only that one's processes."""
+        if count := self.limiter.rlimits.get("RLIMIT_NPROC"):
+            return programs.find("prlimit", "the package util-linux"), f"--nproc={count}", "--"
+        return ()
 
     def _wait(self, name: str, confined: Confined) -> None:
         self._endings.append((name, confined.wait()))

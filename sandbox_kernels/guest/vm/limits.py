@@ -13,6 +13,8 @@ _MANY = 1 << 20
 # Linux derives these from the size of RAM. With its usual overcommit rule, an allocation that the host would
 # grant and never fill fails at once in a small guest.
 _TUNABLES = {"vm/overcommit_memory": 1, "kernel/threads-max": _MANY, "fs/file-max": _MANY}
+# What is written to a share through mmap is lost if the machine is killed first. Linux would wait for 30 s.
+_TUNABLES |= {"vm/dirty_expire_centisecs": 100, "vm/dirty_writeback_centisecs": 100}
 
 
 class Cgroup:

@@ -92,8 +92,12 @@ def _from_apt(apt_cache: str) -> AptPackages:
 
     def kernel_packages(package: str) -> list[str]:
         """The versioned image, and the packages that some distributions split off it."""
-        names = re.findall(r"linux-(?:image|binary|modules)-\d[^\s,]*", field(package, "Depends"))
-        return [each for name in names for each in (name, *kernel_packages(name))]
+        found = [package]
+        for each in found:  # It grows meanwhile. Ubuntu's image and modules depend on each other.
+            for name in re.findall(r"linux-(?:image|binary|modules)-\d[^\s,]*", field(each, "Depends")):
+                if name not in found:
+                    found.append(name)
+        return found[1:]
 
     for current in _KERNELS_FOR_GUESTS:
         if names := kernel_packages(current):
