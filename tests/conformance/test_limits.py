@@ -60,7 +60,11 @@ def test_numeric_libraries_follow_cpus(kernel):
 
 
 def test_three_busy_processes_get_one_cpu(kernel):
-    assert 0 < kernel.value(BURN) < 1.25
+    before, began = kernel.status()["usage"]["cpu_seconds"], time.monotonic()
+    share = kernel.value(BURN)
+    if kernel.target.name == "gvisor":  # Its process clocks run on while the host throttles it.
+        share = (kernel.status()["usage"]["cpu_seconds"] - before) / (time.monotonic() - began)
+    assert 0 < share < 1.25
 
 
 def test_shared_memory_works(kernel):
