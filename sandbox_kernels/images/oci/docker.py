@@ -210,7 +210,7 @@ class _LongCall:
         self._abandoned = True
         if self._response is not None and not self.done.is_set():
             with contextlib.suppress(OSError, AttributeError):
-                self._response.raw.connection.sock.shutdown(socket.SHUT_RDWR)
+                cast(Any, self._response.raw.connection).sock.shutdown(socket.SHUT_RDWR)
             self.done.wait(5)
 
 
