@@ -115,7 +115,7 @@ def test_running_out_of_memory_explains_itself_and_aborts_the_rest(kernel):
 
 
 def test_timeouts(start, backend):
-    seconds = 2 * backend.slowness
+    seconds = 2 * min(backend.slowness, 3)
     kernel = start(backend, cell_timeout=seconds, policy="off")
     began = time.monotonic()
     result = kernel.run("import signal, time; kept = 7; time.sleep(600)")
