@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test quick lint setup
+.PHONY: demo test thorough quick lint setup
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -12,8 +12,11 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
+thorough: $(VENV)/.test
+	$(PYTEST) -m thorough $(ARGS)
+
 quick: $(VENV)/.test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -73,6 +73,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._manager.write_connection_file(jupyter_session=request.session or "")
         except BaseException as error:  # The manager calls no `cleanup` after a failed launch.
             self._manager.cleanup_connection_file()
+            self._forget_failed_start()
             await self._close_gateway()
             if isinstance(error, GatewayGone):
                 raise SandboxStartError(
@@ -150,6 +151,12 @@ class SandboxProvisioner(KernelProvisionerBase):
         except TimeoutError:  # A busy gateway still finds the order later.
             if op == "stop":
                 gateway.kill()
+
+    def _forget_failed_start(self) -> None:
+        """jupyter_client keeps a failed start as pending, and a server that has one can never shut down."""
+        server = self._manager.parent
+        if self.kernel_id not in getattr(server, "_kernels", ()):
+            getattr(server, "_pending_kernels", {}).pop(self.kernel_id, None)
 
     async def _close_gateway(self) -> None:
         gateway, self._gateway = self._gateway, None

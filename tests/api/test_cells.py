@@ -52,7 +52,8 @@ def test_a_bad_timeout_is_named(box, timeout):
 
 
 def test_output_streams_and_the_callback_may_use_the_sandbox(box):
-    assert box.run(SLEEP, on_output=lambda output: box.interrupt()).error.name == "KeyboardInterrupt"
+    cell = box.run(SLEEP, on_output=lambda output: output.get("name") == "stdout" and box.interrupt())
+    assert cell.error.name == "KeyboardInterrupt"
     box.interrupt()
     assert box.run("1").ok
 

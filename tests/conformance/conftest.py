@@ -14,6 +14,11 @@ BACKENDS = [
 ]
 
 
+def pytest_itemcollected(item):
+    if item.name == "test_a_package_survives_a_restart[qemu]":  # Emulated, pip takes minutes.
+        item.add_marker(pytest.mark.thorough)
+
+
 def _marks(name):
     return [] if name == "bubblewrap" else [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -11,7 +11,7 @@ from tests.containers.rig import images
 from tests.containers.rig.engines import need
 from tests.containers.rig.rootless import UID, Rootless
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.thorough, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module", params=["docker", "podman"])

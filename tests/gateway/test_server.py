@@ -76,8 +76,10 @@ def server(tmp_path_factory):
             info = Path(home, "run", f"jpserver-{process.pid}.json")
             assert eventually(lambda: info.exists() and info.read_text().endswith("}"))
             yield Server(json.loads(info.read_text())["port"], root)
-        finally:
             process.terminate()
+            process.wait(PATIENCE)  # Also after failed starts.
+        finally:
+            process.kill()
 
 
 def test_the_kernel_is_in_the_picker(server):

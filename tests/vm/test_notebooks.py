@@ -69,6 +69,7 @@ def test_the_hosts_environment_and_then_a_hang(start, qemu_backend, tmp_path_fac
 
 
 @pytest.mark.root
+@pytest.mark.thorough
 def test_an_image(start, qemu_backend, python_image, vm_cache):
     with mock.patch.dict(os.environ, qemu_backend.environ | python_image.environ):
         for disk in vm_cache.glob(DISKS):
