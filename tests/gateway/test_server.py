@@ -36,7 +36,9 @@ class Server:
 
     def open_notebook(self, path, kernel):
         return self.call(
-            "POST", "sessions", {"path": path, "name": path, "type": "notebook", "kernel": {"name": kernel}}
+            "POST",
+            "sessions",
+            {"path": path, "name": Path(path).name, "type": "notebook", "kernel": {"name": kernel}},
         )
 
     def connect(self, kernel):
