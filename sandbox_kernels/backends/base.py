@@ -71,6 +71,8 @@ class Ending:
     detail: str = ""
     """The sandbox's own last words, and the likely cause and fix when known. Already `text.printable`."""
     usage: Usage = Usage()
+    cause: str = ""
+    """A sentence on what ended it from outside, if the backend knows. Already `text.printable`."""
 
 
 class Instance(Protocol):

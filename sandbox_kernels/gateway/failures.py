@@ -51,6 +51,8 @@ def died(what: str, last_words: str = "") -> Failure:
 
 def how_it_ended(status: int | None, ending: Ending) -> str:
     """`status` is the kernel's exit status, if the agent lived to report it."""
+    if status is None and ending.cause:
+        return ending.cause
     if status is None:
         cause = f" with status {ending.status}" if ending.status else ""
         return f"The sandbox ended unexpectedly{cause}."

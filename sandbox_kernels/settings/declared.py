@@ -10,7 +10,7 @@ from typing import Any
 from . import hosts, values
 from .values import MountSetting, Parser
 
-BACKEND_NAMES = ("bubblewrap", "docker", "podman", "qemu")
+BACKEND_NAMES = ("bubblewrap", "docker", "podman", "qemu", "kubernetes")
 POLICY_PRESETS = ("off", "audit", "standard", "strict")
 LIMIT_NAMES = ("memory", "cpus", "pids", "disk", "cell_timeout", "max_output")
 
@@ -78,13 +78,18 @@ class Settings:
         (), values.web_hosts, "A host that output may load scripts and pictures from.", many=True
     )
     audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
-    runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, such as runsc.")
+    runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, or a RuntimeClass.")
     accel: str = _option("kvm", values.choice("kvm", "tcg"), "kvm, or tcg to emulate a microVM, for tests.")
     vsock: str = _option(
         "auto", values.choice("auto", "vhost", "unix"), "The host's end of a microVM's vsock."
     )
     guest_kernel: str | None = _option(None, values.optional(values.path), "A microVM's Linux kernel.")
     guest_initramfs: str | None = _option(None, values.optional(values.path), "A microVM's initramfs.")
+    namespace: str | None = _option(None, values.optional(values.label), "The Kubernetes namespace for pods.")
+    pod_template: str | None = _option(None, values.optional(values.path), "A YAML file that adds to each pod.")
+    pod_network: str = _option(
+        "blocked", values.choice("blocked", "any"), "any accepts a cluster that cannot cut a pod off."
+    )
 
     chosen: tuple[str, ...] = ()
     """The settings that a person gave, or that the administrator's ceiling bounds."""

@@ -61,6 +61,12 @@ def word(value: object, base: str) -> str:
     return value.strip()
 
 
+def label(value: object, base: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", value.strip()):
+        raise ValueError("must be a name of at most 63 lower-case letters, digits and hyphens.")
+    return value.strip()
+
+
 def _unlimited(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "unlimited")
 

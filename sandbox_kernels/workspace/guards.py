@@ -58,6 +58,9 @@ def guard_own_files(rules: Rules, settings: Settings, private: Sequence[str]) ->
     for folder in (*folders, locations.ceiling_file().parent, locations.default_audit_log().parent):
         rules.reserve(str(folder), Access.HIDDEN, firm=True)
     rules.reserve(str(locations.settings_file()), Access.HIDDEN, firm=True, folder=False)
+    if settings.backend == "kubernetes":  # A kubeconfig can name a program to run.
+        for file in filter(None, (settings.pod_template, *split_path(os.environ.get("KUBECONFIG", "")))):
+            rules.guard(file, Access.HIDDEN, firm=True)
     mounted = {mount.source for mount in settings.mounts}
     for path in map(os.path.abspath, filter(None, private)):
         # A wrapped kernel may need the files beside its kernel.json.

@@ -1,0 +1,1 @@
+"""The parts of the Kubernetes backend. Only `api` and `stream` import the client, and they load on first use."""

@@ -1,0 +1,129 @@
+"""One namespace of a cluster, through the official client. Objects stay plain JSON, which is quicker to load."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+import websocket
+from kubernetes import client, config
+from kubernetes.stream import ws_client
+
+from ...errors import SandboxStartError
+from ...text import one_line
+from .trouble import ApiError, Json
+
+_TIMEOUT = 15.0
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Api:
+    """Methods raise `ApiError`. `Api(**api.address)` leads to the same place, whatever context is current by then."""
+
+    def __init__(self, namespace: str | None, kubeconfig: str | None = None, context: str | None = None) -> None:
+        settings = client.Configuration()
+        kubeconfig = _find_kubeconfig() if kubeconfig is None else kubeconfig
+        try:
+            if kubeconfig:
+                current = {} if context else config.list_kube_config_contexts(kubeconfig)[1]
+                context = context or current["name"]
+                config.load_kube_config(kubeconfig, context, settings, persist_config=False)
+                namespace = namespace or current["context"].get("namespace") or "default"
+            else:
+                config.load_incluster_config(settings)
+                namespace = namespace or _OWN_NAMESPACE.read_text().strip()
+        except Exception as error:  # The loader lets through whatever a damaged file causes.
+            # A parser's own message would quote the file, with its secrets.
+            why = one_line(str(error)) if isinstance(error, config.ConfigException) else type(error).__name__
+            raise SandboxStartError(
+                f"Cannot load Kubernetes credentials from {one_line(kubeconfig) or 'this pod'}: {why.rstrip('.')}. "
+                "Set KUBECONFIG to a working kubeconfig, or run in a pod that has a service account token."
+            ) from None
+        settings.retries = False
+        self.namespace = namespace
+        self.address = {"namespace": namespace, "kubeconfig": kubeconfig, "context": context}
+        self._client = client.ApiClient(settings)
+        self._pods = f"/api/v1/namespaces/{namespace}/pods"
+
+    def create(self, pod: Json) -> Json:
+        return self._call("POST", self._pods, body=pod)
+
+    def read(self, name: str) -> Json | None:
+        return self._unless_gone("GET", name)
+
+    def delete(self, name: str) -> None:
+        self._unless_gone("DELETE", name, gracePeriodSeconds=0)
+
+    def pods(self, **query: object) -> list[Json]:
+        return list(self._call("GET", self._pods, query)["items"])
+
+    def network_policies(self) -> list[Json]:
+        path = f"/apis/networking.k8s.io/v1/namespaces/{self.namespace}/networkpolicies"
+        return list(self._call("GET", path)["items"])
+
+    def execute(self, name: str, container: str, command: Sequence[str]) -> websocket.WebSocket:
+        """The bare WebSocket, since the client's wrapper keeps all output and can only block."""
+        query = {"container": container, "command": command, "stdin": "true", "stdout": "true"}
+        _, url, headers, *_ = self._request("GET", f"{self._pods}/{name}/exec", query)
+        headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
+        websocket.setdefaulttimeout(_TIMEOUT)
+        try:
+            opened: websocket.WebSocket = ws_client.create_websocket(
+                self._client.configuration, url.replace("http", "ws", 1), headers
+            )
+        except websocket.WebSocketBadStatusException as error:
+            raise _refusal(error.status_code, error.resp_body or b"") from None
+        except (websocket.WebSocketException, OSError) as error:
+            raise self._unreachable(error) from None
+        return opened
+
+    def _unless_gone(self, method: str, name: str, **query: object) -> Json | None:
+        try:
+            return self._call(method, f"{self._pods}/{name}", query)
+        except ApiError as error:
+            if error.reason == "NotFound":
+                return None
+            raise
+
+    def _request(self, method: str, path: str, query: Mapping[str, object] | None) -> Any:
+        path += f"?{urlencode(query, doseq=True)}" if query else ""
+        headers = {"Accept": "application/json", "Content-Type": "application/json"}
+        return self._client.param_serialize(method, path, header_params=headers, auth_settings=["BearerToken"])
+
+    def _call(
+        self, method: str, path: str, query: Mapping[str, object] | None = None, body: Json | None = None
+    ) -> Json:
+        _, url, headers, *_ = self._request(method, path, query)
+        try:
+            answer = self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
+            data = answer.read()
+            if answer.status < 300:
+                return dict(json.loads(data))
+        except (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError) as error:
+            raise self._unreachable(error) from None
+        raise _refusal(answer.status, data)
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        server = one_line(self._client.configuration.host)
+        return ApiError(0, "", f"Cannot reach the Kubernetes API server at {server}: {one_line(str(error))}")
+
+
+def _find_kubeconfig() -> str:
+    """Empty means this pod's own credentials. A KUBECONFIG that is set is never passed over."""
+    if named := os.environ.get("KUBECONFIG"):
+        return named
+    usual = os.path.expanduser("~/.kube/config")
+    return "" if "KUBERNETES_SERVICE_HOST" in os.environ and not os.path.exists(usual) else usual
+
+
+def _refusal(status: int, body: bytes) -> ApiError:
+    try:
+        said = json.loads(body)
+        return ApiError(status, said.get("reason", ""), one_line(said["message"], 1000))
+    except (ValueError, KeyError, AttributeError):
+        return ApiError(status, "", f"HTTP {status} {one_line(body.decode(errors='replace'))}")

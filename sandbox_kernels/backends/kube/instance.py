@@ -1,0 +1,144 @@
+"""A running pod."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from ...bridge.resume import LEASE, ResumeError
+from ...errors import SandboxStartError
+from ...plan import Plan
+from ..base import Ending, Enforced, Usage
+from . import pod, trouble
+from .relay import Relay
+from .trouble import ApiError
+
+if TYPE_CHECKING:
+    from .api import Api
+
+_PAUSES = (0.1, 2.0)
+_FAREWELL = 1.0
+"""Seconds for the holder to hear of the end, which is quicker than the kubelet."""
+_STATUS_LAG = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class PodInstance:
+    def __init__(self, api: Api, name: str, plan: Plan, *, has_own_user: bool, release: Callable[[], None]) -> None:
+        """`release` deletes the pod."""
+        self._api, self._name, self._limits, self._release = api, name, plan.limits, release
+        options = dict(plan.options)
+        self._runtime = options.get("runtime")
+        self.isolation = "Kubernetes pod" + (f" under {self._runtime}" if self._runtime else "")
+        self.isolation += ", with the cluster's network" if options["pod_network"] == "any" else ""
+        self.rlimits = {"RLIMIT_CORE": 0}
+        if plan.limits.pids and has_own_user:
+            self.rlimits["RLIMIT_NPROC"] = plan.limits.pids
+        self._relay = Relay()
+        self._ending = Ending()
+        self._lock = threading.Lock()
+        self._answered, self._over, self._destroyed = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._run, name="pod-relay", daemon=True)
+        self._thread.start()
+
+    def connect(self) -> socket.socket:
+        self._answered.wait()
+        if not self._relay.is_established:
+            self._relay.socket.close()
+            raise start_error(self._ending)
+        return self._relay.socket
+
+    def wait(self) -> Ending:
+        self._over.wait()
+        return self._ending
+
+    def usage(self) -> Usage:
+        return Usage()
+
+    def limits_in_force(self, inside: Mapping[str, float]) -> Mapping[str, Enforced]:
+        found = dict(inside)
+        means = {"memory": "cgroup", "cpus": "cgroup", "pids": "RLIMIT_NPROC", "disk": "tmpfs"}
+        found["pids_limit"] = inside.get("nproc_limit", 0) if "RLIMIT_NPROC" in self.rlimits else 0
+        if self._runtime:  # gVisor and Kata apply these around the sandbox, where they cannot be read.
+            for name in ("memory", "cpus"):
+                found[f"{name}_limit"], means[name] = getattr(self._limits, name), "the pod's resources"
+        enforced = {}
+        for name, by in means.items():
+            asked, value = getattr(self._limits, name), found.get(f"{name}_limit")
+            page = 65536 if name == "disk" else 0  # A tmpfs rounds its size up.
+            if asked and value and value <= asked + page + 1e-6:
+                enforced[name] = Enforced(value, by)
+        return enforced
+
+    def destroy(self) -> None:
+        with self._lock:
+            if not self._destroyed.is_set():
+                self._destroyed.set()
+                self._relay.hang_up()
+                self._thread.join(_FAREWELL)
+                self._release()
+                self._answered.set()
+                self._over.set()
+
+    def _run(self) -> None:
+        try:
+            self._ending = self._follow()
+        except ResumeError as error:
+            self._ending = Ending(cause=f"The sandbox broke the protocol and was killed: it sent {error}.")
+        except Exception as error:
+            log.exception("The link to the pod failed.")
+            self._ending = Ending(cause=f"The link to the pod met a {type(error).__name__}: see Jupyter's log.")
+        self._answered.set()
+        self._over.set()
+        self._relay.close()
+
+    def _follow(self) -> Ending:
+        from .stream import ExecStream
+
+        relay, pause, problem = self._relay, _PAUSES[0], ""
+        while time.monotonic() < relay.heard + LEASE:
+            began = time.monotonic()
+            try:
+                opened = self._api.execute(self._name, pod.CONTAINER, pod.door_command())
+                with contextlib.closing(ExecStream(opened)) as stream:
+                    relay.carry(stream, self._answered)
+                return self._last_words(relay.link.their_status)
+            except (ApiError, OSError) as error:
+                if isinstance(error, ApiError) and error.status in (401, 403) and not relay.is_established:
+                    return Ending(cause=str(error))
+                problem = str(error)
+            if ending := self._look():
+                return ending
+            pause = _PAUSES[0] if time.monotonic() > began + LEASE else min(2 * pause, _PAUSES[1])
+            if self._destroyed.wait(pause):
+                return Ending()
+        return trouble.outage(problem)
+
+    def _look(self) -> Ending | None:
+        if self._destroyed.is_set():
+            return Ending()
+        try:
+            return trouble.ending(self._api.read(self._name), self._name)
+        except ApiError:
+            return None
+
+    def _last_words(self, status: int | None) -> Ending:
+        """When the agent fails, the pod's status has the reason a moment later."""
+        give_up = time.monotonic() + _STATUS_LAG
+        while status and time.monotonic() < give_up and not self._destroyed.wait(0.25):
+            if ending := self._look():
+                return ending
+        return Ending(status)
+
+
+def start_error(ending: Ending) -> SandboxStartError:
+    if ending.out_of_memory:
+        return SandboxStartError("The pod ran out of memory as it started (OOMKilled). Raise the `memory` setting.")
+    cause = ending.cause or f"The pod ended as it started, with status {ending.status}."
+    return SandboxStartError(f"{cause}\n{ending.detail}".strip())

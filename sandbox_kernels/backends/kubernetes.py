@@ -1,0 +1,126 @@
+"""A pod for each kernel. The link is an exec stream through the API server, and is resumed when it drops."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import SandboxError, SandboxStartError
+from ..plan import Plan
+from .base import Launch
+from .kube import pod, policies, template, trouble
+from .kube.instance import PodInstance, start_error
+from .kube.trouble import ApiError, Json
+from .oci.remains import Warden
+
+if TYPE_CHECKING:
+    from .kube.api import Api
+
+_NOTE = "pod.json"
+_PAUSES = (0.2, 5.0)
+_COLLECTED_AT_ONCE = 20
+_ABANDONED_AFTER = 300
+"""Seconds. Time for an owner to read why its pod ended, and room for clocks that differ."""
+
+
+class KubernetesBackend:
+    name = "kubernetes"
+    runs_host_environment = False
+
+    def can_mount(self) -> bool:
+        return False
+
+    def start(self, plan: Plan, launch: Launch) -> PodInstance:
+        if plan.image is None:
+            raise SandboxStartError(
+                "A pod needs an image that the cluster can pull. Build one with `sandbox-kernels image build "
+                "python`, push it to your registry, and name it in the `image` setting."
+            )
+        options, name = dict(plan.options), f"sandbox-{launch.id}"
+        given = template.load(options.get("pod_template"))
+        manifest = pod.manifest(plan, name, given, time.time() + launch.deadline - time.monotonic())
+        api = _connect(namespace=options.get("namespace"))
+        if options["pod_network"] == "blocked":
+            policies.check(api.network_policies(), manifest["metadata"]["labels"], api.namespace)
+        _collect(api)
+        with contextlib.ExitStack() as stack:
+            (launch.folder / _NOTE).write_text(json.dumps({"name": name, "address": api.address}), "utf-8")
+            stack.callback(Warden(self.name, launch.folder).dismiss)
+            stack.callback(_try_to_remove, api, name, launch.folder)
+            api.create(manifest)
+            _await_start(api, name, launch)
+            release = stack.pop_all().close
+        return PodInstance(api, name, plan, has_own_user=pod.has_own_user(given), release=release)
+
+    def reap(self, folder: Path) -> None:
+        """It tries once. The pod ends by itself and is collected, so a cluster that is gone delays no more starts."""
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, SandboxError):
+            note = json.loads((folder / _NOTE).read_text("utf-8"))
+            _try_to_remove(_connect(**note["address"]), note["name"], folder)
+
+
+def _connect(**address: str | None) -> Api:
+    try:
+        from .kube.api import Api
+    except ImportError as error:
+        raise SandboxStartError(
+            f"The Kubernetes client is missing ({error}). Install it with: pip install 'sandbox-kernels[kubernetes]'"
+        ) from None
+    return Api(**address)
+
+
+def _try_to_remove(api: Api, name: str, folder: Path) -> None:
+    with contextlib.suppress(ApiError, OSError):
+        api.delete(name)
+        (folder / _NOTE).unlink()
+
+
+def _await_start(api: Api, name: str, launch: Launch) -> None:
+    """An unschedulable pod is waited for, since others end and clusters grow."""
+    began, news = time.monotonic(), "The API server did not answer."
+    while time.monotonic() < launch.deadline:
+        if launch.cancelled.wait(min(max((time.monotonic() - began) / 20, _PAUSES[0]), _PAUSES[1])):
+            break
+        try:
+            found = api.read(name)
+        except ApiError as error:
+            if error.status in (401, 403):
+                raise
+            news = str(error)
+            continue
+        if ending := trouble.ending(found, name):
+            raise start_error(ending)
+        assert found is not None
+        if "running" in trouble.state(found):
+            return
+        previous, news = news, trouble.why_waiting(found)
+        if news != previous and "unschedulable" in news:
+            launch.progress(news)
+    raise SandboxStartError(f"The pod did not start in time (the `start_timeout` setting). {news}")
+
+
+def _collect(api: Api) -> None:
+    """Delete pods of ours, whoever started them, that no longer run and that nobody waits for."""
+    query = {"labelSelector": "=".join(pod.LABEL), "fieldSelector": "status.phase!=Running"}
+    with contextlib.suppress(ApiError):
+        for found in api.pods(**query, limit=_COLLECTED_AT_ONCE):
+            if _is_abandoned(found):
+                api.delete(found["metadata"]["name"])
+
+
+def _is_abandoned(found: Json) -> bool:
+    start_by = found["metadata"].get("annotations", {}).get(pod.START_BY, "")
+    if not start_by.isdecimal():
+        return False
+    if found["status"].get("phase") == "Succeeded":  # Its lease ran out, or it was told to end.
+        return True
+    finished = trouble.state(found).get("terminated", {}).get("finishedAt")
+    since = datetime.fromisoformat(finished).timestamp() if finished else int(start_by)
+    return time.time() > since + _ABANDONED_AFTER
+
+
+BACKEND = KubernetesBackend()
