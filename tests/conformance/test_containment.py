@@ -81,7 +81,8 @@ def scene(backend, tmp_path_factory):
         _listen(stack, socket.AF_UNIX, "\0" + SECRET)
         port = _listen(stack, socket.AF_INET, ("127.0.0.1", 0)).getsockname()[1]
         stack.enter_context(subprocess.Popen(["sh", "-c", "read _", SECRET], stdin=subprocess.PIPE))
-        kernel = Kernel(folder, backend, environ={"CANARY": SECRET}, policy="off", mounts=[str(data)])
+        mounts = [] if backend.is_remote else [str(data)]
+        kernel = Kernel(folder, backend, environ={"CANARY": SECRET}, policy="off", mounts=mounts)
         stack.enter_context(kernel)
         assert kernel.run(PRELUDE).status == "ok"
         facts = {"canary": str(canary), "secret": SECRET, "port": port, "abstract": "\0" + SECRET}

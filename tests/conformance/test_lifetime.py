@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,14 @@ os.kill(os.getppid(), signal.SIGSTOP)
 open('running', 'w').close()
 time.sleep(600)
 """
+
+
+def _is_running(backend, workspace, runtime):
+    """A copy's files come back only as a cell ends, so look for it where the kernel works."""
+    if not backend.is_remote:
+        return Path(workspace, "running").exists()
+    time.sleep(0.2)  # Each look reads every process.
+    return any(os.path.exists(f"/proc/{each.pid}/cwd/running") for each in mentioning(*sandbox_ids(runtime)))
 
 
 def test_a_restart_gives_a_new_sandbox_on_the_same_ports(start, backend, home):
@@ -77,14 +86,14 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
         contextlib.ExitStack() as stack,
     ):
         stack.callback(owner.kill)
-        assert eventually(Path(workspace, "running").exists, 60 * backend.slowness)
+        assert eventually(lambda: _is_running(backend, workspace, runtime), 60 * backend.slowness)
         (gateway,) = psutil.Process(owner.pid).children()
         ids = sandbox_ids(runtime)
         family = {gateway, *gateway.children(recursive=True), *mentioning(*ids)}
         assert len(alive(family)) > 1 and files_in(runtime)
 
         os.kill(owner.pid if victim == "client" else gateway.pid, 9)
-        eventually(lambda: not alive(family), 5)
+        eventually(lambda: not alive(family), 90 if backend.is_remote else 5)
         assert [process.cmdline() for process in alive(family) + mentioning(*ids)] == []
 
     reap_leftovers()  # As every start does.

@@ -12,7 +12,8 @@ def test_listed_hosts_are_reached_and_no_others(backend, start, tmp_path):
         rig.Server(rig.Echo, "127.0.0.1") as database,
     ):
         kernel = start(backend, policy="off", allow_hosts=[listed.site, f"db.localhost:{database.port}"])
-        assert kernel.value("import socket\n[name for _, name in socket.if_nameindex()]") == ["lo"]
+        interfaces = kernel.value("import socket\n[name for _, name in socket.if_nameindex()]")
+        assert interfaces == (["lo", "eth0"] if backend.is_remote else ["lo"])
         refused = kernel.run(f"import urllib.request\nurllib.request.urlopen({unlisted.url!r})")
         assert (refused.ename, unlisted.seen) == ("HTTPError", [])
         assert f"add `{unlisted.site}` to the `allow_hosts` setting" in rig.shown(refused)

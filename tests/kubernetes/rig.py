@@ -165,7 +165,7 @@ class Cluster(contextlib.ExitStack):
         self._write_kubeconfig(file := self.folder / f"{user}-{port}.json", user, port)
         return {"KUBECONFIG": str(file), "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
 
-    def call(self, method, path, body=None):
+    def call(self, method, path, body=None, read=json.load):
         """As the administrator. None if there is no such thing."""
         headers = {"Authorization": f"Bearer {self._tokens['admin']}", "Content-Type": "application/json"}
         data = None if body is None else json.dumps(body).encode()
@@ -173,7 +173,7 @@ class Cluster(contextlib.ExitStack):
         secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.folder / "server.crt"))
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(request) as answer:
-                return json.load(answer)
+                return read(answer)
         except urllib.error.HTTPError as error:
             with error:
                 assert error.code == 404, error.read()

@@ -26,7 +26,7 @@ def call(*argv, **keywords):
 def repository(tmp_path_factory):
     """The checkout as it stands, committed."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("sandbox_kernels", "kernelspecs", "dockers"):
+    for name in ("sandbox_kernels", "kernelspecs", "dockers", "deploy"):
         shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, folder)

@@ -11,6 +11,8 @@ _GROUPS = {
     "podman_backend": "podman",
     "qemu_backend": "qemu",
     "vm_cache": "qemu",
+    "cluster": "kubernetes",
+    "kubernetes_backend": "kubernetes",
     "bubblewrap_backend": "bubblewrap",
 }
 

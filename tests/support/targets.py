@@ -11,3 +11,5 @@ class Target:
     """Variables for the process that starts the kernel."""
     slowness: float = 1
     """Scales the time that tests wait for it."""
+    is_remote: bool = False
+    """It cannot mount this machine's files, and may take a lease's time to end."""

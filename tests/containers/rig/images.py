@@ -66,10 +66,15 @@ def base(engine):
 
 
 def archive(engine, name):
-    """A file that holds an image from `dockers/`. If there is none yet, `engine` builds it."""
+    """A file that holds an image from `dockers/`. If there is none yet, `engine` builds it.
+
+    `engine` may be a function that starts one.
+    """
     image, context = recipes.PREFIX + name, recipes.folder(name)
 
     def build(file):
+        nonlocal engine
+        engine = engine() if callable(engine) else engine
         with engine.client() as client, feed.build_arguments(engine) as arguments:
             options = {"base": base(engine), "arguments": arguments, "network": "host"}
             recipes.build(client, context, image, Patience(print), **options)

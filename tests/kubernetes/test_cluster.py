@@ -1,0 +1,222 @@
+"""Pods on a real cluster, with only the shipped role, in a namespace that enforces `restricted`."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from sandbox_kernels import SandboxStartError
+from sandbox_kernels.bridge.resume import LEASE
+from tests.cli.terminal import Terminal
+from tests.kubernetes import rig
+from tests.support.kernel import Kernel, eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+PODS = f"/api/v1/namespaces/{rig.NAMESPACE}/pods"
+ASLEEP = "print('asleep', flush=True); import time; time.sleep(600)"
+REACHES_API_SERVER = "import socket\nsocket.socket().connect_ex(('10.211.0.1', 443)) == 0"
+OWNER = """
+import json, sys
+from sandbox_kernels import Sandbox
+with Sandbox(**json.loads(sys.argv[1])) as box:
+    print(box.run("6 * 7").result, flush=True)
+    box.run("import time; time.sleep(600)")
+"""
+
+
+def pod_name(kernel):
+    connection_file = kernel.value("import ipykernel\nipykernel.get_connection_file()")
+    return "sandbox-" + connection_file.rpartition("-")[2].removesuffix(".json")
+
+
+def asleep(kernel):
+    kernel.printed(request := kernel.send(ASLEEP), "asleep")
+    return request
+
+
+def refusal(workspace, target, **keywords):
+    with pytest.raises(SandboxStartError) as caught, Kernel(workspace, target, **keywords):
+        pass
+    return str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def long_waits(cluster, kubernetes_backend, tmp_path_factory):
+    """Two leases that run out while other tests work: a killed owner's, and one behind an outage."""
+    target = kubernetes_backend
+    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        door = cluster.new_door()
+        cut_off = dataclasses.replace(target, environ=cluster.environ(door=door))
+        kernel = stack.enter_context(Kernel(tmp_path_factory.mktemp("outage"), cut_off, policy="off"))
+        request, before = asleep(kernel), cluster.pods()
+        for name, value in target.environ.items():
+            patch.setenv(name, value)
+        # A runtime folder of its own, so that no later start finds its notes.
+        patch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path_factory.mktemp("lost")))
+        argv = [sys.executable, "-P", "-c", OWNER, json.dumps(target.settings)]
+        owner = stack.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE))
+        stack.callback(owner.kill)
+        patch.undo()
+        assert owner.stdout.readline() == b"42\n"
+        (orphan,) = cluster.pods().keys() - before.keys()
+        family = [psutil.Process(owner.pid), *psutil.Process(owner.pid).children(recursive=True)]
+        for step in ("suspend", "kill"):  # As when a machine loses power: nothing gets to clear up.
+            for process in family:
+                getattr(process, step)()
+        door.is_open = False
+        door.cut()
+        yield SimpleNamespace(kernel=kernel, request=request, orphan=orphan, began=time.monotonic())
+
+
+@pytest.fixture(scope="module")
+def kernel(cluster, kubernetes_backend, tmp_path_factory):
+    """It has a door of its own, so that its streams can be counted and cut."""
+    door = cluster.new_door()
+    target = dataclasses.replace(kubernetes_backend, environ=cluster.environ(door=door))
+    with Kernel(tmp_path_factory.mktemp("pod"), target, policy="off", memory="1G", cpus=1) as started:
+        started.door = door
+        yield started
+
+
+def test_a_pod_outlasts_its_owner_at_first(cluster, long_waits):
+    """The control for the tests of the lease, below."""
+    assert cluster.pods()[long_waits.orphan]["status"]["phase"] == "Running"
+    assert long_waits.kernel.manager.is_alive()
+
+
+def test_the_pod_has_our_limits_and_nothing_of_the_clusters(cluster, kernel):
+    resources = cluster.pods()[pod_name(kernel)]["spec"]["containers"][0]["resources"]
+    assert resources == {"limits": {"cpu": "1", "memory": "1Gi"}, "requests": {"cpu": "10m", "memory": "32Mi"}}
+    assert kernel.value("import os\n[name for name in os.environ if 'KUBERNETES' in name or 'PROBE' in name]") == []
+    assert kernel.value("[line for line in open('/proc/mounts') if 'serviceaccount' in line]") == []
+    assert kernel.value("os.access('/var/cache/ldconfig/termination-log', os.W_OK)") is False
+    assert kernel.value(REACHES_API_SERVER) is False
+
+
+def test_a_cell_cannot_take_over_the_link(kernel):
+    knock = """
+import os, socket
+ours, theirs = socket.socketpair()
+with socket.socket(socket.AF_UNIX) as holder:
+    holder.connect('\\0sandbox-holder')
+    socket.send_fds(holder, [b'.'], [theirs.fileno()] * 2)
+    theirs.close()
+    ours.sendall(b'\\x7f' * 40)
+    answer = ours.recv(100)
+len(answer)
+"""
+    before = kernel.door.connections
+    assert kernel.value(knock) == 0
+    assert kernel.door.connections == before
+
+
+def test_cut_streams_lose_and_repeat_nothing(kernel):
+    before = kernel.door.connections
+    request = kernel.send("for n in range(400): print(f'{n:05}' * 10_000, flush=True)")
+    for number in (20, 150, 300):
+        kernel.printed(request, f"{number:05}" * 3)
+        kernel.door.cut()
+    is_whole = kernel.collect(request).stdout == "".join(f"{n:05}" * 10_000 + "\n" for n in range(400))
+    assert is_whole and kernel.value("n") == 399
+    assert kernel.door.connections > before
+
+
+def test_20_notebooks_run_five_at_a_time_and_their_files_come_back(cluster, kubernetes_backend, tmp_path):
+    before = cluster.pods()
+    with Terminal(tmp_path) as terminal:
+        terminal.env |= kubernetes_backend.environ
+        for number in range(20):
+            terminal.notebook(f"{number:02}.ipynb", f"open('{number:02}.txt', 'w').write(str({number} ** 2))")
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in kubernetes_backend.settings.items()]
+        reports = terminal.reports(".", "-o", tmp_path / "out", "-j", 5, *flags)
+    assert [report["outcome"] for report in reports.values()] == ["ok"] * 20
+    assert [file.read_text() for file in sorted(terminal.folder.glob("*.txt"))] == [str(n**2) for n in range(20)]
+    assert cluster.pods().keys() <= before.keys()
+
+
+def test_a_killed_owners_pod_ends_within_90_s_and_is_collected(cluster, long_waits, kubernetes_backend, workspace):
+    def phase():
+        time.sleep(0.5)  # Each look is a request.
+        return cluster.pods().get(long_waits.orphan, {}).get("status", {}).get("phase")
+
+    assert eventually(lambda: phase() != "Running", long_waits.began + 90 - time.monotonic())
+    assert "ErrImagePull" in refusal(workspace, kubernetes_backend, image="127.0.0.1:1/missing:1").replace(
+        "ImagePullBackOff", "ErrImagePull"
+    )
+    assert phase() is None
+
+
+def test_an_outage_longer_than_the_lease_ends_the_cell(long_waits):
+    result = long_waits.kernel.collect(long_waits.request)
+    assert (result.ename, f"lease of {LEASE:g} s" in result.evalue) == ("SandboxDied", True)
+
+
+def test_restarting_the_api_server_mid_cell_loses_nothing(cluster, kernel):
+    count = """
+import itertools, time
+try:
+    for n in itertools.count():
+        print(n, flush=True)
+        time.sleep(0.2)
+except KeyboardInterrupt:
+    open('after', 'w').write('kept')
+"""
+    kernel.printed(request := kernel.send(count), "1")
+    before = kernel.door.connections
+    cluster.restart_api_server()
+    kernel.manager.interrupt_kernel()
+    result = kernel.collect(request)
+    assert result.status == "ok" and kernel.door.connections > before
+    assert result.stdout.split() == [str(n) for n in range(kernel.value("n") + 1)]
+    assert (kernel.folder / "after").read_text() == "kept"
+
+
+def test_deleting_the_pod_mid_cell_gives_sandbox_died(cluster, kernel):
+    name, request = pod_name(kernel), asleep(kernel)
+    cluster.call("DELETE", f"{PODS}/{name}")
+    result = kernel.collect(request)
+    assert (result.ename, f"{name} was deleted" in result.evalue) == ("SandboxDied", True)
+
+
+def test_an_open_network_is_refused_unless_accepted_and_an_eviction_is_named(
+    cluster, kubernetes_backend, workspace, start
+):
+    namespace = cluster.add_namespace("unenforced")
+    said = refusal(workspace, kubernetes_backend, namespace=namespace)
+    assert "does not enforce" in said and "`pod_network`" in said
+    assert cluster.pods(namespace) == {}
+
+    kernel = start(kubernetes_backend, namespace=namespace, pod_network="any", policy="off")
+    assert kernel.value(REACHES_API_SERVER) is True
+    name, request = pod_name(kernel), asleep(kernel)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods/{name}/eviction", eviction)
+    result = kernel.collect(request)
+    assert (result.ename, "was evicted" in result.evalue) == ("SandboxDied", True)
+
+
+def test_each_refusal_has_its_own_words_and_leaves_no_pod(cluster, kubernetes_backend, workspace, tmp_path):
+    def said(**keywords):
+        return refusal(workspace, kubernetes_backend, **keywords)
+
+    before = cluster.pods()
+    assert "forbidden to run kernels" in said(environ=cluster.environ("stranger"))
+    assert "`runtime` setting" in said(runtime="missing")
+
+    (template := tmp_path / "pod.yaml").write_text("spec: {nodeSelector: {size: huge}}")
+    assert "unschedulable: 0/1 nodes" in said(pod_template=str(template), start_timeout=8)
+    assert cluster.pods().keys() <= before.keys()
+
+    namespace = cluster.add_namespace("full", without=["NetworkPolicy"])
+    assert "No NetworkPolicy" in said(namespace=namespace)
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": 0}}}
+    cluster.create(namespace, quota)
+    assert eventually(lambda: cluster.call("GET", f"/api/v1/namespaces/{namespace}/resourcequotas/q")["status"])
+    assert "quota has no room" in said(namespace=namespace, pod_network="any")

@@ -1,0 +1,111 @@
+"""What is decided without a cluster."""
+
+import pytest
+
+from sandbox_kernels import SandboxError, SandboxStartError, SettingsError, settings, workspace
+from sandbox_kernels.backends.kube import pod, policies, template, trouble
+from tests.support.kernel import Kernel
+
+POD = {"backend": "kubernetes", "image": "registry.invalid/python"}
+DENY = {"metadata": {"name": "deny"}, "spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}}
+
+
+def prepare(folder, **given):
+    chosen = settings.resolve(str(folder), overrides=POD | given, picker=True)
+    circumstances = {"spec_env": {}, "session": None, "private": (), "can_mount": False}
+    return workspace.prepare(chosen, folder=str(folder), backend="kubernetes", host_environment=False, **circumstances)
+
+
+def load(tmp_path, text):
+    (file := tmp_path / "pod.yaml").write_text(text)
+    return template.load(str(file))
+
+
+def test_requests_equal_the_limits_whatever_the_clients_size(tmp_path):
+    spec = pod.manifest(prepare(tmp_path, runtime="gvisor").plan, "name", {}, 0)["spec"]
+    wanted = {"memory": str(4 << 30), "cpu": "2000m"}
+    assert spec["containers"][0]["resources"] == {"limits": wanted, "requests": wanted}
+    assert spec["runtimeClassName"] == "gvisor"
+
+
+def test_a_template_adds_but_lifts_no_limit(tmp_path):
+    text = """
+metadata: {labels: {team: a, app.kubernetes.io/managed-by: other}}
+spec:
+  imagePullSecrets: [{name: registry}]
+  volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]
+  containers:
+    - resources: {limits: {nvidia.com/gpu: 1, memory: 1Ti}}
+      volumeMounts: [{name: data, mountPath: /data}]
+"""
+    made = pod.manifest(prepare(tmp_path, memory="1G").plan, "name", load(tmp_path, text), 0)
+    (container,) = made["spec"]["containers"]
+    assert made["metadata"]["labels"] == {"team": "a", **dict([pod.LABEL])}
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1, "memory": str(1 << 30), "cpu": "2000m"}
+    assert container["volumeMounts"][-1]["name"] == made["spec"]["volumes"][-1]["name"] == "data"
+    assert made["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("spec: {hostNetwork: true}", "`spec.hostNetwork`"),
+        ("spec: {volumes: [{name: a, hostPath: {path: /}}]}", "`spec.volumes.hostPath`"),
+        ("spec: {containers: [{securityContext: {privileged: true}}]}", "`spec.containers.securityContext`"),
+        ("spec: {containers: [{}, {}]}", "one container"),
+        ("spec: {containers: kernel}", "must be a list"),
+        ("- a", "manifest"),
+        ("spec: {", "`pod_template`"),
+    ],
+)
+def test_a_bad_template_is_refused(tmp_path, text, words):
+    with pytest.raises(SettingsError, match=words):
+        load(tmp_path, text)
+
+
+def test_the_template_and_the_kubeconfig_stay_out_of_the_copy(tmp_path, monkeypatch):
+    for name in ("pod.yaml", "credentials", "ordinary"):
+        (tmp_path / name).touch()
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "credentials"))
+    assert list(prepare(tmp_path, pod_template="pod.yaml").copy.scan().found) == ["ordinary"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "applies"),
+    [
+        ({}, True),
+        ({"matchLabels": {"team": "a"}}, True),
+        ({"matchLabels": {"team": "b"}}, False),
+        ({"matchExpressions": [{"key": "team", "operator": "In", "values": ["b"]}]}, False),
+        ({"matchExpressions": [{"key": "other", "operator": "NotIn", "values": ["b"]}]}, True),
+        ({"matchExpressions": [{"key": "team", "operator": "Exists"}]}, True),
+        ({"matchExpressions": [{"key": "team", "operator": "DoesNotExist"}]}, False),
+    ],
+)
+def test_another_policy_that_allows_traffic_is_noticed(selector, applies):
+    other = {"metadata": {"name": "dns"}, "spec": {"podSelector": selector, "policyTypes": ["Egress"], "egress": [{}]}}
+    try:
+        policies.check([DENY, other], {"team": "a"}, "kernels")
+    except SandboxStartError as error:
+        assert applies and "`dns`" in str(error)
+    else:
+        assert not applies
+
+
+def test_endings_that_the_test_cluster_cannot_cause():
+    def ending(**status):
+        return trouble.ending({"metadata": {}, "status": {"phase": "Failed", **status}}, "name")
+
+    killed = {"name": "kernel", "state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}
+    assert ending(containerStatuses=[killed]).out_of_memory
+    pressed = ending(reason="Evicted", message="The node was low on resource: memory.", containerStatuses=[killed])
+    assert pressed.cause == "The pod name was evicted: The node was low on resource: memory."
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [({"image": None}, "`image` setting"), ({"workspace_mode": "rw"}, "cannot mount"), ({}, "KUBECONFIG")],
+)
+def test_a_start_that_cannot_work_says_why(tmp_path, given, words):
+    with pytest.raises(SandboxError, match=words), Kernel(tmp_path, **POD | given):
+        pass
