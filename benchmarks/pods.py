@@ -17,7 +17,7 @@ from tests.support.kernel import Kernel
 from tests.support.processes import mentioning
 from tests.support.targets import Target
 
-KERNELS = 6
+KERNELS = 5
 IDLE_SECONDS = 50  # Longer than the lease.
 ROUNDS, PIECES = 4, 64
 ECHO = """
@@ -78,7 +78,9 @@ def main():
         kernels = [stack.enter_context(Kernel(workspace, target, policy="off")) for _ in range(KERNELS)]
         print(f"start: {(time.monotonic() - began) / KERNELS:.1f} s")
         gateways = [psutil.Process(kernel.status()["pid"]) for kernel in kernels]
-        print(f"gateway: {private_megabytes(*gateways) / KERNELS:.0f} MB, {gateways[0].num_fds()} descriptors")
+        print(
+            f"gateway: {private_megabytes(*gateways) / KERNELS:.0f} MB, {gateways[0].num_fds()} descriptors"
+        )
         print(f"its watcher: {private_megabytes(*gateways[0].children()):.0f} MB")
         print(f"API server: {(goroutines(cluster) - before) / KERNELS:.0f} goroutines for each kernel")
 

@@ -7,7 +7,12 @@ import pytest
 
 from tests.support.kernel import BUBBLEWRAP, Kernel
 
-pytest_plugins = ["tests.support.cluster", "tests.support.engines", "tests.support.groups", "tests.support.vms"]
+pytest_plugins = [
+    "tests.support.cluster",
+    "tests.support.engines",
+    "tests.support.groups",
+    "tests.support.vms",
+]
 
 _FOREIGN = (
     "JUPYTER",

@@ -35,6 +35,12 @@ class KubernetesBackend:
         return False
 
     def start(self, plan: Plan, launch: Launch) -> PodInstance:
+        try:
+            return self._start(plan, launch)
+        except ApiError as error:  # Only the public kinds of error keep their name on the way to the client.
+            raise SandboxStartError(str(error)) from None
+
+    def _start(self, plan: Plan, launch: Launch) -> PodInstance:
         if plan.image is None:
             raise SandboxStartError(
                 "A pod needs an image that the cluster can pull. Build one with `sandbox-kernels image build "

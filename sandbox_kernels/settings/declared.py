@@ -47,7 +47,9 @@ class Settings:
         None, values.optional(values.path), "The folder that the kernel works in."
     )
     workspace_mode: str = _setting(
-        "rw", values.choice("rw", "ro", "copy", "discard", "empty"), "What the kernel may do to the workspace."
+        "rw",
+        values.choice("rw", "ro", "copy", "discard", "empty"),
+        "What the kernel may do to the workspace.",
     )
     protect: tuple[str, ...] = _setting((), values.paths, "A path to make read-only.", many=True)
     hide: tuple[str, ...] = _setting((), values.paths, "A path to hide.", many=True)
@@ -56,7 +58,9 @@ class Settings:
         (), values.patterns, "A gitignore pattern to leave out of a copied workspace.", many=True
     )
     max_file_size: int | None = _setting(
-        16 << 30, values.size(least=1 << 20), "The largest file that a cell may write, given a writable mount."
+        16 << 30,
+        values.size(least=1 << 20),
+        "The largest file that a cell may write, given a writable mount.",
     )
     min_free_disk: int | None = _setting(
         1 << 30, values.size(least=0), "End the sandbox when a disk that it writes to has less free."
@@ -86,7 +90,9 @@ class Settings:
     guest_kernel: str | None = _option(None, values.optional(values.path), "A microVM's Linux kernel.")
     guest_initramfs: str | None = _option(None, values.optional(values.path), "A microVM's initramfs.")
     namespace: str | None = _option(None, values.optional(values.label), "The Kubernetes namespace for pods.")
-    pod_template: str | None = _option(None, values.optional(values.path), "A YAML file that adds to each pod.")
+    pod_template: str | None = _option(
+        None, values.optional(values.path), "A YAML file that adds to each pod."
+    )
     pod_network: str = _option(
         "blocked", values.choice("blocked", "any"), "any accepts a cluster that cannot cut a pod off."
     )

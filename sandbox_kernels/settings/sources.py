@@ -67,7 +67,9 @@ def resolve(
     admin_file = locations.ceiling_file()
     bounds = parse(_read_toml(admin_file), str(admin_file.parent), str(admin_file))
     defaults = picker_defaults() if picker else {}
-    if picker and (chosen | bounds).get("backend") == "kubernetes":  # This machine's size is no guide to a pod's.
+    if (
+        picker and (chosen | bounds).get("backend") == "kubernetes"
+    ):  # This machine's size is no guide to a pod's.
         defaults = {"cell_timeout": defaults["cell_timeout"]}
     settings = Settings(**{**defaults, **chosen}, chosen=tuple(chosen))
     return ceiling.apply(settings, bounds, admin_file)

@@ -122,7 +122,9 @@ class Cluster(contextlib.ExitStack):
         (plugins / "enforcer").chmod(0o755)
         addresses = {"type": "host-local", "subnet": "10.212.0.0/24"}
         chain = [{"type": "bridge", "isDefaultGateway": True, "ipam": addresses}, {"type": "enforcer"}]
-        (plugins / "rig.conflist").write_text(json.dumps({"cniVersion": "0.4.0", "name": "rig", "plugins": chain}))
+        (plugins / "rig.conflist").write_text(
+            json.dumps({"cniVersion": "0.4.0", "name": "rig", "plugins": chain})
+        )
         (folder / "containerd.toml").write_text(
             f'version = 2\nroot = "{folder}/images"\n[grpc]\naddress = "{folder}/containerd.sock"\n'
             f'[plugins."io.containerd.internal.v1.opt"]\npath = "{folder}/opt"\n'
@@ -145,13 +147,18 @@ class Cluster(contextlib.ExitStack):
         (folder / "kubelet.json").write_text(json.dumps(kubelet))
 
     def _write_kubeconfig(self, file, user, port):
-        server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(self.folder / "server.crt")}
+        server = {
+            "server": f"https://127.0.0.1:{port}",
+            "certificate-authority": str(self.folder / "server.crt"),
+        }
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "rig", "cluster": server}],
             "users": [{"name": user, "user": {"token": self._tokens[user]}}],
-            "contexts": [{"name": "rig", "context": {"cluster": "rig", "user": user, "namespace": NAMESPACE}}],
+            "contexts": [
+                {"name": "rig", "context": {"cluster": "rig", "user": user, "namespace": NAMESPACE}}
+            ],
             "current-context": "rig",
         }
         file.write_text(json.dumps(config))
@@ -169,8 +176,12 @@ class Cluster(contextlib.ExitStack):
         """As the administrator. None if there is no such thing."""
         headers = {"Authorization": f"Bearer {self._tokens['admin']}", "Content-Type": "application/json"}
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"https://127.0.0.1:{self.door.port}{path}", data, headers, method=method)
-        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.folder / "server.crt"))
+        request = urllib.request.Request(
+            f"https://127.0.0.1:{self.door.port}{path}", data, headers, method=method
+        )
+        secure = urllib.request.HTTPSHandler(
+            context=ssl.create_default_context(cafile=self.folder / "server.crt")
+        )
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(request) as answer:
                 return read(answer)
@@ -182,7 +193,9 @@ class Cluster(contextlib.ExitStack):
     def create(self, namespace, thing):
         version, kind = thing["apiVersion"], thing["kind"]
         root = f"/apis/{version}" if "/" in version else f"/api/{version}"
-        assert self.call("POST", f"{root}/namespaces/{namespace}/{_PLURALS.get(kind, kind.lower() + 's')}", thing)
+        assert self.call(
+            "POST", f"{root}/namespaces/{namespace}/{_PLURALS.get(kind, kind.lower() + 's')}", thing
+        )
 
     def add_namespace(self, name, without=()):
         """One that enforces `restricted`, with the shipped manifest, less the kinds in `without`."""
@@ -204,7 +217,8 @@ class Cluster(contextlib.ExitStack):
 
     def pods(self, namespace=NAMESPACE):
         return {
-            pod["metadata"]["name"]: pod for pod in self.call("GET", f"/api/v1/namespaces/{namespace}/pods")["items"]
+            pod["metadata"]["name"]: pod
+            for pod in self.call("GET", f"/api/v1/namespaces/{namespace}/pods")["items"]
         }
 
     def _node_takes_pods(self):

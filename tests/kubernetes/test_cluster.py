@@ -93,8 +93,14 @@ def test_a_pod_outlasts_its_owner_at_first(cluster, long_waits):
 
 def test_the_pod_has_our_limits_and_nothing_of_the_clusters(cluster, kernel):
     resources = cluster.pods()[pod_name(kernel)]["spec"]["containers"][0]["resources"]
-    assert resources == {"limits": {"cpu": "1", "memory": "1Gi"}, "requests": {"cpu": "10m", "memory": "32Mi"}}
-    assert kernel.value("import os\n[name for name in os.environ if 'KUBERNETES' in name or 'PROBE' in name]") == []
+    assert resources == {
+        "limits": {"cpu": "1", "memory": str(1 << 30)},
+        "requests": {"cpu": "10m", "memory": "32Mi"},
+    }
+    assert (
+        kernel.value("import os\n[name for name in os.environ if 'KUBERNETES' in name or 'PROBE' in name]")
+        == []
+    )
     assert kernel.value("[line for line in open('/proc/mounts') if 'serviceaccount' in line]") == []
     assert kernel.value("os.access('/var/cache/ldconfig/termination-log', os.W_OK)") is False
     assert kernel.value(REACHES_API_SERVER) is False
@@ -137,19 +143,21 @@ def test_20_notebooks_run_five_at_a_time_and_their_files_come_back(cluster, kube
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in kubernetes_backend.settings.items()]
         reports = terminal.reports(".", "-o", tmp_path / "out", "-j", 5, *flags)
     assert [report["outcome"] for report in reports.values()] == ["ok"] * 20
-    assert [file.read_text() for file in sorted(terminal.folder.glob("*.txt"))] == [str(n**2) for n in range(20)]
+    assert [file.read_text() for file in sorted(terminal.folder.glob("*.txt"))] == [
+        str(n**2) for n in range(20)
+    ]
     assert cluster.pods().keys() <= before.keys()
 
 
-def test_a_killed_owners_pod_ends_within_90_s_and_is_collected(cluster, long_waits, kubernetes_backend, workspace):
+def test_a_killed_owners_pod_ends_within_90_s_and_is_collected(
+    cluster, long_waits, kubernetes_backend, workspace
+):
     def phase():
         time.sleep(0.5)  # Each look is a request.
         return cluster.pods().get(long_waits.orphan, {}).get("status", {}).get("phase")
 
     assert eventually(lambda: phase() != "Running", long_waits.began + 90 - time.monotonic())
-    assert "ErrImagePull" in refusal(workspace, kubernetes_backend, image="127.0.0.1:1/missing:1").replace(
-        "ImagePullBackOff", "ErrImagePull"
-    )
+    assert "cannot pull the image" in refusal(workspace, kubernetes_backend, image="127.0.0.1:1/missing:1")
     assert phase() is None
 
 
@@ -216,7 +224,14 @@ def test_each_refusal_has_its_own_words_and_leaves_no_pod(cluster, kubernetes_ba
 
     namespace = cluster.add_namespace("full", without=["NetworkPolicy"])
     assert "No NetworkPolicy" in said(namespace=namespace)
-    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": 0}}}
+    quota = {
+        "apiVersion": "v1",
+        "kind": "ResourceQuota",
+        "metadata": {"name": "q"},
+        "spec": {"hard": {"pods": 0}},
+    }
     cluster.create(namespace, quota)
-    assert eventually(lambda: cluster.call("GET", f"/api/v1/namespaces/{namespace}/resourcequotas/q")["status"])
+    assert eventually(
+        lambda: cluster.call("GET", f"/api/v1/namespaces/{namespace}/resourcequotas/q")["status"]
+    )
     assert "quota has no room" in said(namespace=namespace, pod_network="any")

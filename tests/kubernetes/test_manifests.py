@@ -13,7 +13,9 @@ DENY = {"metadata": {"name": "deny"}, "spec": {"podSelector": {}, "policyTypes":
 def prepare(folder, **given):
     chosen = settings.resolve(str(folder), overrides=POD | given, picker=True)
     circumstances = {"spec_env": {}, "session": None, "private": (), "can_mount": False}
-    return workspace.prepare(chosen, folder=str(folder), backend="kubernetes", host_environment=False, **circumstances)
+    return workspace.prepare(
+        chosen, folder=str(folder), backend="kubernetes", host_environment=False, **circumstances
+    )
 
 
 def load(tmp_path, text):
@@ -83,7 +85,10 @@ def test_the_template_and_the_kubeconfig_stay_out_of_the_copy(tmp_path, monkeypa
     ],
 )
 def test_another_policy_that_allows_traffic_is_noticed(selector, applies):
-    other = {"metadata": {"name": "dns"}, "spec": {"podSelector": selector, "policyTypes": ["Egress"], "egress": [{}]}}
+    other = {
+        "metadata": {"name": "dns"},
+        "spec": {"podSelector": selector, "policyTypes": ["Egress"], "egress": [{}]},
+    }
     try:
         policies.check([DENY, other], {"team": "a"}, "kernels")
     except SandboxStartError as error:
@@ -98,7 +103,9 @@ def test_endings_that_the_test_cluster_cannot_cause():
 
     killed = {"name": "kernel", "state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}
     assert ending(containerStatuses=[killed]).out_of_memory
-    pressed = ending(reason="Evicted", message="The node was low on resource: memory.", containerStatuses=[killed])
+    pressed = ending(
+        reason="Evicted", message="The node was low on resource: memory.", containerStatuses=[killed]
+    )
     assert pressed.cause == "The pod name was evicted: The node was low on resource: memory."
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import random
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,13 +21,17 @@ from ...text import one_line
 from .trouble import ApiError, Json
 
 _TIMEOUT = 15.0
+_DIAL_TIMEOUT = 8.0  # So that several tries fit in a lease.
+_TRIES_WHEN_BUSY = 10
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Api:
     """Methods raise `ApiError`. `Api(**api.address)` leads to the same place, whatever context is current by then."""
 
-    def __init__(self, namespace: str | None, kubeconfig: str | None = None, context: str | None = None) -> None:
+    def __init__(
+        self, namespace: str | None, kubeconfig: str | None = None, context: str | None = None
+    ) -> None:
         settings = client.Configuration()
         kubeconfig = _find_kubeconfig() if kubeconfig is None else kubeconfig
         try:
@@ -51,6 +57,14 @@ class Api:
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
 
     def create(self, pod: Json) -> Json:
+        """Many starts at once meet the server's rate limit, and each other at the quota's counter."""
+        for _ in range(_TRIES_WHEN_BUSY - 1):
+            try:
+                return self._call("POST", self._pods, body=pod)
+            except ApiError as error:
+                if error.status != 429 and error.reason != "Conflict":
+                    raise
+            time.sleep(random.uniform(0.5, 1.5))
         return self._call("POST", self._pods, body=pod)
 
     def read(self, name: str) -> Json | None:
@@ -71,7 +85,7 @@ class Api:
         query = {"container": container, "command": command, "stdin": "true", "stdout": "true"}
         _, url, headers, *_ = self._request("GET", f"{self._pods}/{name}/exec", query)
         headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
-        websocket.setdefaulttimeout(_TIMEOUT)
+        websocket.setdefaulttimeout(_DIAL_TIMEOUT)
         try:
             opened: websocket.WebSocket = ws_client.create_websocket(
                 self._client.configuration, url.replace("http", "ws", 1), headers
@@ -93,7 +107,9 @@ class Api:
     def _request(self, method: str, path: str, query: Mapping[str, object] | None) -> Any:
         path += f"?{urlencode(query, doseq=True)}" if query else ""
         headers = {"Accept": "application/json", "Content-Type": "application/json"}
-        return self._client.param_serialize(method, path, header_params=headers, auth_settings=["BearerToken"])
+        return self._client.param_serialize(
+            method, path, header_params=headers, auth_settings=["BearerToken"]
+        )
 
     def _call(
         self, method: str, path: str, query: Mapping[str, object] | None = None, body: Json | None = None

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class PodInstance:
-    def __init__(self, api: Api, name: str, plan: Plan, *, has_own_user: bool, release: Callable[[], None]) -> None:
+    def __init__(
+        self, api: Api, name: str, plan: Plan, *, has_own_user: bool, release: Callable[[], None]
+    ) -> None:
         """`release` deletes the pod."""
         self._api, self._name, self._limits, self._release = api, name, plan.limits, release
         options = dict(plan.options)
@@ -93,7 +95,9 @@ class PodInstance:
             self._ending = Ending(cause=f"The sandbox broke the protocol and was killed: it sent {error}.")
         except Exception as error:
             log.exception("The link to the pod failed.")
-            self._ending = Ending(cause=f"The link to the pod met a {type(error).__name__}: see Jupyter's log.")
+            self._ending = Ending(
+                cause=f"The link to the pod met a {type(error).__name__}: see Jupyter's log."
+            )
         self._answered.set()
         self._over.set()
         self._relay.close()
@@ -109,11 +113,13 @@ class PodInstance:
                 with contextlib.closing(ExecStream(opened)) as stream:
                     relay.carry(stream, self._answered)
                 return self._last_words(relay.link.their_status)
-            except (ApiError, OSError) as error:
-                if isinstance(error, ApiError) and error.status in (401, 403) and not relay.is_established:
+            except ApiError as error:
+                if error.status in (401, 403) and not relay.is_established:
                     return Ending(cause=str(error))
-                problem = str(error)
-            if ending := self._look():
+                problem, server_answers = str(error), error.status != 0
+            except OSError as error:
+                problem, server_answers = str(error), not isinstance(error, TimeoutError)
+            if server_answers and (ending := self._look()):  # A question that hangs would use up the lease.
                 return ending
             pause = _PAUSES[0] if time.monotonic() > began + LEASE else min(2 * pause, _PAUSES[1])
             if self._destroyed.wait(pause):
@@ -139,6 +145,8 @@ class PodInstance:
 
 def start_error(ending: Ending) -> SandboxStartError:
     if ending.out_of_memory:
-        return SandboxStartError("The pod ran out of memory as it started (OOMKilled). Raise the `memory` setting.")
+        return SandboxStartError(
+            "The pod ran out of memory as it started (OOMKilled). Raise the `memory` setting."
+        )
     cause = ending.cause or f"The pod ended as it started, with status {ending.status}."
     return SandboxStartError(f"{cause}\n{ending.detail}".strip())

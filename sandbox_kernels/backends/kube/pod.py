@@ -45,7 +45,7 @@ def has_own_user(template: Json) -> bool:
 
 def manifest(plan: Plan, name: str, template: Json, start_by: float) -> Json:
     options, metadata, spec = dict(plan.options), template.get("metadata", {}), template.get("spec", {})
-    given = next(iter(spec.get("containers", ())), {})
+    given: Json = next(iter(spec.get("containers", ())), {})
     scratch = {f"sandbox-{number}": each for number, each in enumerate(_scratch(plan).items())}
     uid = (1 << 24) + secrets.randbelow(1 << 30)
     command = [*_PYTHON, _LOADER, _source("bridge/resume.py"), _source("guest/pod/holder.py")]
@@ -98,7 +98,9 @@ def manifest(plan: Plan, name: str, template: Json, start_by: float) -> Json:
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "hostname": "sandbox",
-            "hostAliases": [{"ip": ip, "hostnames": names} for ip, *names in map(str.split, plan.hosts.splitlines())],
+            "hostAliases": [
+                {"ip": ip, "hostnames": names} for ip, *names in map(str.split, plan.hosts.splitlines())
+            ],
             "securityContext": {
                 "runAsUser": uid,
                 "runAsGroup": uid,

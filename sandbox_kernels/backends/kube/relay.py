@@ -39,7 +39,9 @@ class Relay:
         """
         link = self.link
         self._knocks += 1
-        stream.queue(KNOCK.pack(self._knocks, proof(self._key, self._knocks) if self.is_established else self._key))
+        stream.queue(
+            KNOCK.pack(self._knocks, proof(self._key, self._knocks) if self.is_established else self._key)
+        )
         link.reconnected()
         began = pulsed = time.monotonic()
         with selectors.DefaultSelector() as selector:

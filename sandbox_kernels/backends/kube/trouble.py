@@ -63,7 +63,9 @@ def why_waiting(pod: Json) -> str:
             "`imagePullSecrets` in `pod_template` for a private registry."
         )
     if reason in _SET_UP:
-        raise SandboxStartError(f"The pod's container cannot be made ({reason}): {said}. Check `pod_template`.")
+        raise SandboxStartError(
+            f"The pod's container cannot be made ({reason}): {said}. Check `pod_template`."
+        )
     if unplaced := _condition(pod, "PodScheduled", "False"):
         return (
             f"The pod is unschedulable: {one_line(unplaced.get('message', ''), 600).rstrip('.')}. Lower `memory` or "
@@ -77,7 +79,11 @@ def ending(pod: Json | None, name: str) -> Ending | None:
     if pod is None:
         return Ending(cause=f"The pod {name} was deleted.")
     status, ended = pod["status"], state(pod).get("terminated")
-    if evicted := status if status.get("reason") == "Evicted" else _condition(pod, "DisruptionTarget", "True"):
+    if (
+        evicted := status
+        if status.get("reason") == "Evicted"
+        else _condition(pod, "DisruptionTarget", "True")
+    ):
         return Ending(cause=f"The pod {name} was evicted: {_account(evicted)}.")
     if pod["metadata"].get("deletionTimestamp"):
         return ending(None, name)
@@ -100,7 +106,9 @@ def ending(pod: Json | None, name: str) -> Ending | None:
 
 
 def outage(last_problem: str) -> Ending:
-    return Ending(detail=last_problem, cause=f"The pod was out of reach for longer than its lease of {LEASE:g} s.")
+    return Ending(
+        detail=last_problem, cause=f"The pod was out of reach for longer than its lease of {LEASE:g} s."
+    )
 
 
 def _condition(pod: Json, kind: str, value: str) -> Json | None:
