@@ -126,7 +126,7 @@ class Cluster(contextlib.ExitStack):
             json.dumps({"cniVersion": "0.4.0", "name": "rig", "plugins": chain})
         )
         (folder / "containerd.toml").write_text(
-            f'version = 2\nroot = "{folder}/images"\n[grpc]\naddress = "{folder}/containerd.sock"\n'
+            f'version = 2\nroot = "/var/lib/containerd"\n[grpc]\naddress = "{folder}/containerd.sock"\n'
             f'[plugins."io.containerd.internal.v1.opt"]\npath = "{folder}/opt"\n'
             f'[plugins."io.containerd.grpc.v1.cri"]\nsandbox_image = "{_PAUSE}"\nrestrict_oom_score_adj = true\n'
             f'[plugins."io.containerd.grpc.v1.cri".cni]\nbin_dir = "{plugins}"\nconf_dir = "{plugins}"\n'
