@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test thorough quick lint setup
+.PHONY: bench demo test thorough quick lint setup
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ thorough: $(VENV)/.test
 
 quick: $(VENV)/.test
 	$(PYTEST) -m "not slow and not thorough" $(ARGS)
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/speed $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
