@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import site
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from jupyter_core import paths
@@ -32,6 +34,22 @@ def default_audit_log() -> Path:
 def cache_dir() -> Path:
     """Holds what can be built again, such as a microVM's boot files."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sandbox-kernels").absolute()
+
+
+def stamps(files: Iterable[str]) -> list[int | None]:
+    """They differ once a file has changed, or a folder has other entries."""
+    found: list[int | None] = []
+    for file in files:
+        try:
+            found.append(os.stat(file).st_ctime_ns)
+        except OSError:
+            found.append(None)
+    return found
+
+
+def package_stamps() -> list[int | None]:
+    """They differ once a package has been installed in this environment, upgraded or removed."""
+    return stamps([sys.executable, *site.getsitepackages(), site.getusersitepackages()])
 
 
 def shipped(name: str) -> Path:

@@ -81,6 +81,10 @@ class Plan:
     """The backend's own settings that have a value, such as `runtime`."""
     hosts: str = ""
     """Further lines for the guest's /etc/hosts."""
+    preload: tuple[str, ...] = ()
+    """Modules to import ahead of a Python kernel."""
+    may_fork: bool = False
+    """The kernel may come from a template: it is the default one, and `env` holds nothing that the user gave."""
 
     def digest(self) -> str:
         """Equal for plans that give interchangeable sandboxes."""

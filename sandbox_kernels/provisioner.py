@@ -65,7 +65,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             if self._gateway is None or self._gateway.status is not None:
                 await self._close_gateway()
                 passed = {name: given_env[name] for name in request.settings.pass_env if name in given_env}
-                self._gateway = GatewayProcess({**os.environ, **passed}, kwargs.get("stderr"))
+                self._gateway = GatewayProcess({**os.environ, **passed}, kwargs.get("stderr"), fork=bool(request.settings.preload))
                 await self._gateway.configure(self._make_config())
             for name, port in self._gateway.ports.items():
                 setattr(self._manager, f"{name}_port", port)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import socket
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -82,7 +83,9 @@ class _Bubblewrap:
                 ours, theirs = socket.socketpair()
                 undo.enter_context(ours)
                 with theirs:
-                    confined = Confined(confinement, limiter, stdin=theirs.fileno(), stdout=theirs.fileno())
+                    link = theirs.fileno()
+                    forked = _fork(plan, launch, confinement, limiter, link) if plan.may_fork else None
+                    confined = forked or Confined(confinement, limiter, stdin=link, stdout=link)
                 undo.pop_all()
         except OSError as error:
             raise SandboxStartError(f"Could not set up the sandbox's limits: {error}") from error
@@ -90,6 +93,22 @@ class _Bubblewrap:
 
     def reap(self, folder: Path) -> None:
         cgroups.reap(folder)
+
+
+def _fork(plan: Plan, launch: Launch, sandbox: Confinement, limiter: Limiter, link: int) -> Confined | None:
+    """None: the same sandbox has to start without a template."""
+    from ..linux import templates
+    from .template_view import for_template
+
+    def give_up() -> bool:
+        return launch.cancelled.is_set() or time.monotonic() > launch.deadline
+
+    template = for_template(plan, sandbox)
+    try:
+        return template and templates.start(sandbox, template, plan.preload, limiter, link, give_up)
+    except OSError as error:
+        launch.progress(f"The kernel starts without a template, and so more slowly: {error}")
+        return None
 
 
 BACKEND: Backend = _Bubblewrap()

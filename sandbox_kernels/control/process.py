@@ -12,12 +12,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ..errors import SandboxStartError
 from .client import ControlClient, GatewayGone, decode_answer
 from .registry import reap_leftovers
 from .requests import GatewayConfig
+
+if TYPE_CHECKING:
+    from ..linux.forks import Fork
 
 _CLOSE_SECONDS = 30.0
 _EXIT_SECONDS = 3.0
@@ -29,16 +32,25 @@ class GatewayProcess:
     client: ControlClient
     ports: dict[str, int]
 
-    def __init__(self, env: Mapping[str, str], stderr: int | IO[Any] | None) -> None:
+    def __init__(self, env: Mapping[str, str], stderr: int | IO[Any] | None, *, fork: bool = False) -> None:
+        """With `fork`, it comes from a template where that is possible."""
         env = dict(env)
         if env.get("PYTHONPATH"):
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
         # With -P and the root as its folder, it imports nothing from a notebook's folder.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sandbox_kernels.gateway"],
+        argv = [sys.executable, "-P", "-m", "sandbox_kernels.gateway"]
+        stderr = None if stderr == subprocess.STDOUT else stderr
+        forked = None
+        if fork and sys.platform == "linux":
+            from . import template
+
+            forked = template.fork(argv, env, stderr)
+        self._environ = env if forked else None
+        self._process: Fork | subprocess.Popen[bytes] = forked or subprocess.Popen(
+            argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=None if stderr == subprocess.STDOUT else stderr,
+            stderr=stderr,
             cwd=os.path.abspath(os.sep),
             env=env,
             start_new_session=True,  # Ctrl-C in the owner's terminal is for the owner.
@@ -54,7 +66,7 @@ class GatewayProcess:
         """Returns when the gateway has bound its sockets. Call `close` if this raises."""
         future: concurrent.futures.Future[bytes] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
-        line = json.dumps(dataclasses.asdict(config)).encode() + b"\n"
+        line = json.dumps(dataclasses.asdict(config) | {"environ": self._environ}).encode() + b"\n"
         threading.Thread(target=lambda: future.set_result(self._exchange(line)), daemon=True).start()
         try:
             record = decode_answer(await asyncio.wrap_future(future))

@@ -7,6 +7,7 @@ import dataclasses
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from .. import locations
@@ -15,7 +16,7 @@ from ..bridge.packets import Packet
 from ..control.requests import StartRequest
 from ..errors import SandboxError
 from ..policy import Screen, SecurityPolicy
-from . import failures, meter
+from . import failures, meter, rehearsal
 from .attendance import Attendance
 from .checkpoint import Checkpoint
 from .clients import Clients
@@ -70,6 +71,7 @@ class Kernel:
             ready=self._ready,
             received=self._received,
             ended=self._ended,
+            booting=partial(rehearsal.try_screen, self._policies),
         )
 
     @property

@@ -13,6 +13,7 @@ from ..bridge.link import AGENT, JUPYTER_CHANNELS, LOG
 from ..bridge.packets import Packet
 from ..control.requests import StartRequest
 from ..errors import SandboxError, SandboxStartError
+from ..guest import bundle
 from ..plan import HOME, SCRATCH
 from ..text import Tail
 from ..workspace import Prepared
@@ -26,6 +27,8 @@ from .supervisor import Supervisor
 from .wire import Malformed, Message
 
 _PROBE_INTERVAL = 0.05
+_BOOTING = 0.05
+"""Seconds after which the agent has its code, and the loop has only the kernel to wait for."""
 _LEEWAY = 1000
 """How many reports and replies that nobody asked for it takes to end a sandbox."""
 _NO_TIMEOUT = 1e6  # Backends hand the deadline to calls that take no infinity.
@@ -50,6 +53,7 @@ class Sandbox:
         ready: Callable[[], None],
         received: Callable[[str, Packet], None],
         ended: Callable[[], None],
+        booting: Callable[[], None],
     ) -> None:
         self.request = request
         self.attendance = attendance
@@ -66,6 +70,7 @@ class Sandbox:
         """Why the host ended it, if it did."""
         self._loop = loop
         self._on_ready, self._on_received, self._on_ended = ready, received, ended
+        self._on_booting = booting
         self._link: GuestLink | None = None
         self._log = Tail()
         self._vitals: meter.Reading = {}
@@ -179,6 +184,7 @@ class Sandbox:
             "rlimits": dict(instance.rlimits),
             "services": {each.name: each.options for each in attendants if each.options is not None},
             "held": bool(jobs),
+            **bundle.start_options(plan.preload, plan.python is not None),
         }
         self._link = GuestLink(
             self._loop,
@@ -189,6 +195,7 @@ class Sandbox:
             received=self._received,
             closed=self._link_closed,
         )
+        self._loop.schedule(self._on_booting, _BOOTING)
         if jobs:
             self.attendance.run(jobs, self._release)
 

@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ..bridge.packets import SMALL_PART
@@ -24,11 +24,16 @@ PARSED_WHOLE = 1 << 20
 _BRIEF = ("status", "execution_count", "execution_state", "ename", "evalue", "name", "text", "subshell_id")
 _DELIMITER = b"<IDS|MSG>"
 _REMEMBERED_SIGNATURES = 1 << 16
-_SESSION = os.urandom(16).hex()
 
 
 class Malformed(Exception):
     """Not a Jupyter message."""
+
+
+@cache
+def _session() -> str:
+    """Not made at import, which gateways may share."""
+    return os.urandom(16).hex()
 
 
 def dumps(value: object) -> bytes:
@@ -93,7 +98,7 @@ class Message:
         header = {
             "msg_id": os.urandom(16).hex(),
             "msg_type": type,
-            "session": _SESSION,
+            "session": _session(),
             "username": "sandbox",
             "date": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
             "version": "5.3",

@@ -17,6 +17,11 @@ _PR_SET_DUMPABLE = 4
 
 def main(config: dict[str, Any], link: tuple[int, int]) -> int:
     """Run the kernel until it ends or the link closes. `link` is a descriptor to read and one to write."""
+    standby = None
+    if "ipykernel.kernelapp" in sys.modules:  # This process is a fork of a template.
+        from .standby import Standby
+
+        standby = Standby()
     _shield()
     for name, value in config["rlimits"].items():
         _, hard = resource.getrlimit(getattr(resource, name))
@@ -25,7 +30,7 @@ def main(config: dict[str, Any], link: tuple[int, int]) -> int:
     try:
         _make_home(config["home"], config["home_links"])
         offered = services.load(config)
-        kernel = Kernel(config)
+        kernel = Kernel(config, standby)
         if not config["held"]:
             kernel.start()  # First, so that it boots while this process imports pyzmq.
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 BOOT = """\
@@ -20,6 +20,15 @@ exec(read(int(read(10))))
 """What a backend runs with `python -c`. It reads exactly `payload`, and leaves the rest of the link alone."""
 
 _FOLDERS = ("bridge", "guest", "guest/services")
+
+
+def start_options(preload: Sequence[str], host_environment: bool) -> dict[str, object]:
+    """The part of the agent's `config` that makes a start quicker."""
+    here = Path(__file__).parent
+    return {
+        "import_folder": str(here.parent.parent) if host_environment else None,
+        "preload": [(here / "preload.py").read_text("utf-8"), ",".join(preload)] if preload else None,
+    }
 
 
 def payload(config: Mapping[str, object]) -> bytes:

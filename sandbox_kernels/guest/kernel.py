@@ -8,7 +8,10 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .standby import Standby
 
 # The sandbox has its own loopback. These lie below the range that Linux gives to outgoing connections.
 PORTS = {"shell": 24701, "control": 24702, "stdin": 24703, "iopub": 24704, "hb": 24705}
@@ -19,11 +22,13 @@ class LaunchError(Exception):
 
 
 class Kernel:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], standby: Standby | None = None) -> None:
         self.key = os.urandom(16).hex().encode()
         self.output, self._output_end = os.pipe()
         """Becomes readable when the process prints."""
         self._config = config
+        self._standby = standby
+        self._pid: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -33,6 +38,19 @@ class Kernel:
             argv[0] = sys.executable
         # A parent of 1 keeps ipykernel from printing a banner and from watching its parent.
         env = {**os.environ, **dict(self._config["env"]), "JPY_PARENT_PID": "1"}
+        afresh = self._standby is None or bool(self._config.get("has_own_packages"))
+        if afresh and self._config.get("preload") and argv[1:2] == ["-m"]:
+            argv[1:2] = ["-c", *self._config["preload"]]
+        if self._standby is None:
+            self._pid = self._spawn(argv, env)
+        else:
+            self._standby.release(argv, self._config["cwd"], env, self._output_end, afresh=afresh)
+            self._pid = self._standby.pid
+        # When memory runs out, the agent should be the last to go: it has the reason to report.
+        with contextlib.suppress(OSError), open(f"/proc/{self._pid}/oom_score_adj", "w") as score:
+            score.write("1000")
+
+    def _spawn(self, argv: list[str], env: dict[str, str]) -> int:
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -47,23 +65,21 @@ class Kernel:
             raise LaunchError(
                 f"Cannot start the kernel in the sandbox: {error.filename}: {error.strerror}. Check {hint}."
             ) from None
-        # When memory runs out, the agent should be the last to go: it has the reason to report.
-        with contextlib.suppress(OSError), open(f"/proc/{self._process.pid}/oom_score_adj", "w") as score:
-            score.write("1000")
+        return self._process.pid
 
     def signal(self, name: str) -> None:
         """Signal the kernel's process group, as jupyter_client does."""
-        if self._process is not None and name in signal.Signals.__members__:
+        if self._pid is not None and name in signal.Signals.__members__:
             with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.Signals[name])
+                os.killpg(self._pid, signal.Signals[name])
 
     def reap(self) -> int | None:
         """Collect every child that has ended, orphans too. Gives the kernel's exit status if it is one."""
         found = None
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._process is not None and ended[0] == self._process.pid:
-                    found = self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+                if ended[0] == self._pid:
+                    found = os.waitstatus_to_exitcode(ended[1])
         return found
 
     def _write_connection_file(self) -> str:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ..errors import SandboxStartError
 from ..text import Tail
@@ -21,6 +22,13 @@ from .confinement import MOST_ARGUMENTS, Confinement, Word, bwrap_options
 from .limiter import Limiter
 
 _PATIENCE = 15
+
+
+class Nest(NamedTuple):
+    """A template's user namespace, and its `host_id`. Its forks can join only a sandbox that is made in there."""
+
+    namespace: int
+    host_id: int | None
 
 
 class Confined:
@@ -38,7 +46,11 @@ class Confined:
         stdin: int = subprocess.DEVNULL,
         stdout: int = subprocess.DEVNULL,
         fds: Sequence[int] = (),
+        nest: Nest | None = None,
     ) -> None:
+        self.host_id = nest.host_id if nest else host.choose_host_id()
+        self._nest = nest.namespace if nest else None
+        fds = (*fds, nest.namespace) if nest else fds
         self._confinement = confinement
         self._limiter = limiter
         self._tail = Tail()
@@ -81,9 +93,8 @@ class Confined:
     def _orders(self) -> dict[str, object]:
         confinement, limiter = self._confinement, self._limiter
         bwrap = host.find_bwrap()
-        program = seccomp.compile_filter((*confinement.syscalls, *limiter.syscalls))
         options = bwrap_options(confinement, limiter.limits)
-        options += ["--info-fd", str(self._info), "--seccomp", ("data", program)]
+        options += ["--info-fd", str(self._info), "--seccomp", ("data", self.filter())]
         if len(options) + len(confinement.argv) + 4 > MOST_ARGUMENTS:
             raise SandboxStartError(
                 f"The sandbox needs {len(confinement.mounts)} mounts and masks, and bubblewrap takes about "
@@ -94,10 +105,19 @@ class Confined:
             "bwrap": os.fsencode(bwrap),
             "options": [_encode(word) for word in options],
             "argv": [_encode(word) for word in confinement.argv],
-            "host_id": host.choose_host_id(),
+            "host_id": self.host_id,
+            "nest": self._nest,
             "affinity": limiter.affinity,
             "join": [os.fsencode(path) for path in limiter.admit(self._process.pid)],
         }
+
+    def filter(self) -> bytes:
+        return seccomp.compile_filter((*self._confinement.syscalls, *self._limiter.syscalls))
+
+    def open_errors(self) -> int:
+        """Another descriptor for its standard error, while it runs."""
+        assert self._process.stderr
+        return os.open(f"/proc/self/fd/{self._process.stderr.fileno()}", os.O_WRONLY)
 
     def _read_errors(self) -> None:
         assert self._process.stderr

@@ -24,8 +24,8 @@ _FROM_HOST = ("ro", "rw", "system")
 _PROC_HIDDEN = "acpi asound interrupts kcore keys latency_stats sched_debug scsi timer_list timer_stats"
 _PROC_READ_ONLY = "bus fs irq sys sysrq-trigger"
 _ISOLATION = (
-    *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
-    *("--unshare-cgroup", "--disable-userns", "--new-session", "--die-with-parent"),
+    *("--unshare-user", "--unshare-ipc", "--unshare-net", "--unshare-uts"),
+    *("--unshare-cgroup", "--new-session", "--die-with-parent"),
     *("--cap-drop", "ALL", "--hostname", "sandbox"),
 )
 
@@ -50,6 +50,8 @@ class Confinement:
     syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES
     reaps_orphans: bool = False
     """The program can be process 1. Otherwise bwrap supplies one."""
+    is_template: bool = False
+    """It keeps the host's process namespace, and sandboxes nest in its user namespace. Never for a guest."""
 
     def scratch_folders(self) -> list[str]:
         """The writable folders whose content is held in memory."""
@@ -63,6 +65,8 @@ def bwrap_options(confinement: Confinement, limits: Limits) -> list[Word]:
     account = confinement.account
     mounts = [*_proc_masks(), *_with_mount_points(confinement.mounts)]
     words: list[Word] = [*_ISOLATION, "--uid", str(account.uid), "--gid", str(account.gid)]
+    if not confinement.is_template:
+        words += ["--unshare-pid", "--disable-userns"]
     if confinement.reaps_orphans:
         words.append("--as-pid-1")
     for capability in confinement.capabilities:

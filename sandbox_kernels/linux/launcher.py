@@ -269,6 +269,9 @@ def _launch(orders: dict[str, Any]) -> None:
         os.setgroups([])
         os.setresgid(host_id, host_id, host_id)
         os.setresuid(host_id, host_id, host_id)
+    if orders["nest"] is not None:
+        libc("setns", orders["nest"], _CLONE_NEWUSER)
+        os.close(orders["nest"])
     reachable = os.access(orders["bwrap"], os.X_OK)  # By path where possible: that names the process.
     argv = [b"bwrap", b"--args", _for_bwrap(options), b"--", *orders["argv"]]
     os.execve(orders["bwrap"] if reachable else program, argv, {})

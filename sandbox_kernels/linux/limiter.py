@@ -37,10 +37,11 @@ class InForce(NamedTuple):
 class Limiter:
     """Pass it to each `Confined` that shares the limits, and `close` it at the end. Raises `OSError`.
 
-    `name` is unique to it. After a crash, `cgroups.reap(notes)` removes what it made.
+    `name` is unique to it. After a crash, `cgroups.reap(notes)` removes what it made. Without `notes`
+    it makes no cgroup.
     """
 
-    def __init__(self, limits: Limits, name: str, notes: Path) -> None:
+    def __init__(self, limits: Limits, name: str, notes: Path | None) -> None:
         self.limits = limits
         self.affinity: list[int] = []
         self.syscalls: tuple[seccomp.Rule, ...] = ()
@@ -49,7 +50,7 @@ class Limiter:
         self._lock = threading.Lock()
         self._last: Reading | None = None
         self._watching = False
-        self._cgroup = cgroups.create(name, limits, notes)
+        self._cgroup = cgroups.create(name, limits, notes) if notes else None
         held = self._cgroup.enforced if self._cgroup else set()
         self._rest = Limits(
             memory=None if "memory" in held else limits.memory,
@@ -89,6 +90,13 @@ class Limiter:
     def admit(self, pid: int) -> list[Path]:
         """See `Cgroup.admit`."""
         return self._cgroup.admit(pid) if self._cgroup else []
+
+    def impose(self, pid: int) -> None:
+        """Do from outside, to a process that has one thread, what the launcher does to itself."""
+        if self.affinity:
+            os.sched_setaffinity(pid, self.affinity)
+        for file in self.admit(pid):
+            file.write_text(str(pid))
 
     def watch(self, census: Census) -> None:
         """Takes over the census, and closes it."""

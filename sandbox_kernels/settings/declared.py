@@ -83,6 +83,7 @@ class Settings:
     )
     audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
     runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, or a RuntimeClass.")
+    preload: tuple[str, ...] = _setting((), values.modules, "A module to import ahead of the kernel.", many=True)
     accel: str = _option("kvm", values.choice("kvm", "tcg"), "kvm, or tcg to emulate a microVM, for tests.")
     vsock: str = _option(
         "auto", values.choice("auto", "vhost", "unix"), "The host's end of a microVM's vsock."

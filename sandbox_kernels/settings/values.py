@@ -207,6 +207,13 @@ def names(value: object, base: str) -> tuple[str, ...]:
     return tuple(_variable(each) for each in words)
 
 
+def modules(value: object, base: str) -> tuple[str, ...]:
+    words = [each for item in _items(value) for each in re.split(r"[,\s]+", _text(item, "names")) if each]
+    if not all(part.isidentifier() for word in words for part in word.split(".")):
+        raise ValueError("must name Python modules, such as `pandas` or `matplotlib.pyplot`.")
+    return tuple(dict.fromkeys(words))
+
+
 def variables(value: object, base: str) -> tuple[tuple[str, str], ...]:
     pairs: list[tuple[object, object]] = []
     for item in _items(value):

@@ -87,6 +87,8 @@ def prepare(
         limits=_limits(settings),
         options=_options(settings),
         hosts=hosts_file_lines(settings.allow_hosts),
+        preload=settings.preload,
+        may_fork=bool(settings.preload) and settings.command is None and not granted,
     )
     copy = planner.copy(mounts)
     notices = tuple(dict.fromkeys(planner.notices))

@@ -25,6 +25,7 @@ _CHUNK = 1 << 18
 class Packages(Service):
     def __init__(self, options: dict[str, Any], config: dict[str, Any]) -> None:
         super().__init__(options, config)
+        self._config = config
         root = os.path.join(config["home"], ".sandbox", "packages")
         self._kept, self._changed = f"{root}/kept", f"{root}/changed"
         for name, source in options.items():
@@ -51,6 +52,7 @@ class Packages(Service):
         if order == SAVE:
             self._save(connection)
         elif order == RESTORE:
+            self._config["has_own_packages"] = True  # They may replace what a template has imported.
             connection.sendall(self._restore(connection))
 
     def _save(self, connection: socket.socket) -> None:

@@ -1,0 +1,140 @@
+"""A template: a confined process that has only done imports, and forks agents into sandboxes that stand ready.
+
+It never runs a cell, and no guest can reach it. `linux/templates.py` is the host's side, and tells the whole way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from typing import Any
+
+from . import preload
+
+NAMESPACES = ("mnt", "pid", "net", "ipc", "uts", "cgroup", "user")
+"""A request holds four descriptors, and then one for each of these. Its text is the sandbox's system call filter."""
+
+_NS_GET_USERNS = 0xB701
+_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
+_SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+
+# What a module goes on to import at its first ordinary use, if this version has it.
+_COMPANIONS = {
+    "ipykernel": "ipykernel.debugger IPython.core.completerlib IPython.extensions.storemagic psutil",
+    "numpy": "numpy.random",
+    "pandas": "pandas.io.formats.html pandas.io.formats.string",
+    "matplotlib.pyplot": "matplotlib.backends.backend_agg PIL.PngImagePlugin IPython.core.pylabtools",
+}
+
+
+def main(config: dict[str, Any], link: tuple[int, int]) -> int:
+    """Says on the link which files it has imported. Each fork goes on as the first process of a sandbox does."""
+    preload.load(["ipykernel.kernelapp", *config["template"]])
+    for module, companions in _COMPANIONS.items():
+        for name in companions.split() if module in sys.modules else ():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    for name in ("agent", "relay", "standby"):
+        importlib.import_module(f"{__package__}.{name}")
+    _check_fit_to_fork({0, 1, 2, *link})
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    with socket.socket(fileno=link[1]) as keeper:
+        requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            socket.send_fds(keeper, [b"!"], [theirs.fileno()])
+        keeper.sendall(json.dumps([each for each in files if isinstance(each, str)]).encode() + b"\n")
+    os.close(link[0])
+    sys.stdout.flush()
+    gc.collect()
+    gc.freeze()  # Or each fork's collector would write to every page, and so copy it.
+    _serve(requests)
+    exec(config["boot"], {})
+    return 1
+
+
+def _check_fit_to_fork(own: set[int]) -> None:
+    """A thread would be missing in the forks. An open file or shared memory would join one sandbox to another."""
+    opened = {int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")}
+    with open("/proc/self/smaps") as mappings:
+        shares = any(line.startswith("VmFlags:") and "sh" in line.split() for line in mappings)
+    for problem, found in (
+        ("starts a thread", threading.active_count() > 1),
+        ("keeps a file open", opened - own),
+        ("maps shared memory", shares),
+    ):
+        if found:
+            sys.exit(f"A module in `preload` {problem} as it is imported.")
+
+
+def _serve(requests: socket.socket) -> None:
+    """Returns only in a fork, which is then inside its sandbox with the link on its standard input and output."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        program, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 4 + len(NAMESPACES))
+        if not program:
+            os._exit(0)
+        if os.fork() == 0:
+            break
+        for descriptor in descriptors:
+            os.close(descriptor)
+    requests.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    gateway, link, errors, _lifeline, *namespaces = descriptors
+    try:
+        for source, target in ((link, 0), (link, 1), (errors, 2)):
+            os.dup2(source, target)
+        os.write(gateway, b"%10d" % os.getpid())
+        if not os.read(gateway, 1):  # The gateway puts this process under the sandbox's limits.
+            os._exit(1)
+        _enter(namespaces)
+        _give_up_privileges(program)
+        # The first fork is inside the process namespace, and the second is an orphan that its process 1 adopts.
+        for _ in range(2):
+            if os.fork():
+                os._exit(0)
+        os.setsid()
+        os.write(gateway, b"!")
+        for descriptor in (gateway, link, errors, *namespaces):
+            os.close(descriptor)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _enter(namespaces: list[int]) -> None:
+    """bubblewrap makes two user namespaces: one owns the others, and the guest lives in a powerless one below."""
+    owner = fcntl.ioctl(namespaces[0], _NS_GET_USERNS)
+    for namespace in (owner, *namespaces):
+        _libc("setns", namespace, 0)
+    os.close(owner)
+    os.chdir("/")
+
+
+def _give_up_privileges(program: bytes) -> None:
+    """Joining a user namespace gave this process every capability in it."""
+    with open("/proc/sys/kernel/cap_last_cap") as last:
+        for capability in range(int(last.read()) + 1):
+            _libc("prctl", _PR_CAPBSET_DROP, capability, 0, 0, 0)
+    _libc("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    code = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    _libc("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
+
+
+def _libc(function: str, *arguments: int | bytes) -> None:
+    call = getattr(ctypes.CDLL(None, use_errno=True), function)
+    if call(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)) < 0:
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
