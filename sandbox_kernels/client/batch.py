@@ -14,7 +14,7 @@ from nbformat import NotebookNode
 
 from .. import settings
 from ..errors import SettingsError
-from . import files, kernelspecs
+from . import files, kernelspecs, preloads
 from .execution import Execution, Rules
 from .jobs import RESULT_SUFFIX, Job, lay_out
 from .manager import SandboxKernelManager
@@ -57,6 +57,7 @@ class Batch:
                 self._waiting.append((job, self._read(job), report))
             except SettingsError as error:
                 report.could_not_start(error)
+        self._preloads = preloads.choose({job.source: notebook for job, notebook, _ in self._waiting}, chosen)
 
     async def run(self, parallel: int, finished: Callable[[Report], None]) -> None:
         """Fill in `reports`. If cancelled, it saves what it has and ends every sandbox first."""
@@ -92,7 +93,10 @@ class Batch:
             report.could_not_start(SettingsError(f"{folder} was replaced by a link while notebooks ran."))
             return
         execution = Execution(notebook, report, self._rules)
-        manager = SandboxKernelManager(self._spec, self._overrides_for(job), self._arguments)
+        overrides = dict(self._overrides_for(job))
+        if job.source in self._preloads:
+            overrides["preload"] = self._preloads[job.source]
+        manager = SandboxKernelManager(self._spec, overrides, self._arguments)
         try:
             await execution.run(manager, str(folder))
         finally:
