@@ -49,7 +49,7 @@ class AuditLog:
 
     def __init__(self, path: Path, kernel_id: str) -> None:
         self.path = Path(path)
-        self._kernel_id = kernel_id
+        self.kernel_id = kernel_id
         self._thread_lock = threading.Lock()
         self._file_lock = FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS, mode=0o600)
         self._seen: dict[str, tuple[str, dict[str, object]]] = {}
@@ -113,7 +113,7 @@ class AuditLog:
 
     def _line(self, event: str, fields: dict[str, object]) -> bytes:
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        head = {"version": FORMAT_VERSION, "time": now, "kernel": self._kernel_id, "event": event}
+        head = {"version": FORMAT_VERSION, "time": now, "kernel": self.kernel_id, "event": event}
         # The head goes first in the line, and no field replaces it. ASCII keeps terminal controls inert.
         return json.dumps(head | fields | head, ensure_ascii=True).encode() + b"\n"
 

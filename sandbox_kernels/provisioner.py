@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from jupyter_core.paths import jupyter_runtime_dir
 
 from . import settings
-from .control import ControlClient, GatewayGone
+from .control import ControlClient, GatewayGone, spares
 from .control.process import GatewayProcess
 from .control.requests import CHANNELS, GatewayConfig, StartRequest, expand_spec_env, spec_settings
 from .errors import SandboxStartError, SettingsError
@@ -62,11 +63,11 @@ class SandboxProvisioner(KernelProvisionerBase):
         given_env = kwargs.get("env") or os.environ
         try:
             request = self._make_request(given_env, kwargs)
-            if self._gateway is None or self._gateway.status is not None:
-                await self._close_gateway()
-                passed = {name: given_env[name] for name in request.settings.pass_env if name in given_env}
-                self._gateway = GatewayProcess({**os.environ, **passed}, kwargs.get("stderr"), fork=bool(request.settings.preload))
-                await self._gateway.configure(self._make_config())
+            passed = {name: given_env[name] for name in request.settings.pass_env if name in given_env}
+            order = spares.Order(request, {**os.environ, **passed}, kwargs.get("stderr"))
+            if is_new := self._gateway is None or self._gateway.status is not None:
+                await self._open_gateway(order)
+            assert self._gateway is not None
             for name, port in self._gateway.ports.items():
                 setattr(self._manager, f"{name}_port", port)
             await self._gateway.client.call("start", **request.to_json())
@@ -80,6 +81,8 @@ class SandboxProvisioner(KernelProvisionerBase):
                     "The sandbox's gateway ended while the kernel was starting."
                 ) from None
             raise
+        if is_new:
+            self._keep_spares(order)
         self._holding = True
         self.connection_info = self._manager.get_connection_info()
         return self.connection_info
@@ -157,6 +160,24 @@ class SandboxProvisioner(KernelProvisionerBase):
         server = self._manager.parent
         if self.kernel_id not in getattr(server, "_kernels", ()):
             getattr(server, "_pending_kernels", {}).pop(self.kernel_id, None)
+
+    async def _open_gateway(self, order: spares.Order) -> None:
+        await self._close_gateway()
+        self._gateway = spares.take(order)
+        if self._gateway is not None:
+            with contextlib.suppress(SandboxStartError):  # It may have ended while it waited.
+                await self._gateway.configure(self._make_config())
+                return
+            await self._close_gateway()
+        self._gateway = order.spawn()
+        await self._gateway.configure(self._make_config())
+
+    def _keep_spares(self, order: spares.Order) -> None:
+        if count := order.request.spares:
+            # A `Sandbox` may have a workspace of its own, so that the next ones differ in that.
+            successors = getattr(self._manager, "sandbox_successors", None)
+            requests = successors(order.request) if successors else [order.request] * count
+            spares.keep([dataclasses.replace(order, request=request) for request in requests])
 
     async def _close_gateway(self) -> None:
         gateway, self._gateway = self._gateway, None

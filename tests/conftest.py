@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.support.kernel import BUBBLEWRAP, Kernel
+from tests.support.targets import Target
 
 pytest_plugins = [
     "tests.support.cluster",
@@ -90,3 +91,13 @@ def start(workspace):
 @pytest.fixture(scope="session")
 def bubblewrap_backend():
     return BUBBLEWRAP
+
+
+@pytest.fixture(scope="session")
+def warm_backend():
+    return Target("warm", settings={"warm": 1})
+
+
+@pytest.fixture(scope="session")
+def forked_backend():
+    return Target("forked", settings={"preload": ["ipykernel"]})

@@ -81,8 +81,12 @@ def _timed(function, *arguments, **keywords):
 
 
 def warm(root, options):
-    kinds = {"plain": None, "bubblewrap": {"warm": 1}}
-    kinds |= {"docker": DOCKER | {"warm": 1}} if options.docker else {}
+    yield from _warm(root, options, {"plain": None, "bubblewrap": {"warm": 1}})
+    if options.docker:
+        yield from _warm(root, options, {"plain": None, "docker": DOCKER | {"warm": 1}})
+
+
+def _warm(root, options, kinds):
     rounds = max(1, options.rounds // 2)
     measures = {name: starter(root, each) for name, each in kinds.items()}
     yield "start with `warm`", "ms", "0.1", interleaved(rounds, measures, SPARE_SECONDS)

@@ -103,9 +103,10 @@ def _fork(plan: Plan, launch: Launch, sandbox: Confinement, limiter: Limiter, li
     def give_up() -> bool:
         return launch.cancelled.is_set() or time.monotonic() > launch.deadline
 
-    template = for_template(plan, sandbox)
+    if (template := for_template(plan, sandbox)) is None:
+        return None
     try:
-        return template and templates.start(sandbox, template, plan.preload, limiter, link, give_up)
+        return templates.start(sandbox, template, plan.preload, limiter, link, give_up)
     except OSError as error:
         launch.progress(f"The kernel starts without a template, and so more slowly: {error}")
         return None

@@ -25,9 +25,13 @@ def for_template(plan: Plan, sandbox: Confinement) -> Confinement | None:
         in_kept = any(_within(mount.target, each.target) for each in kept if each.kind in ("ro", "system"))
         if mount.kind.startswith("hide"):
             kept += [mount] if in_kept else []
-        elif mount.kind in ("system", "link", "text") or (mount.kind == "ro" and (is_software or holds_software)):
+        elif mount.kind in ("system", "link", "text") or (
+            mount.kind == "ro" and (is_software or holds_software)
+        ):
             kept.append(mount)
-    env = dict(plan.python_env + plan.env) | {"JPY_PARENT_PID": "1"}  # ipykernel reads that as it is imported.
+    env = dict(plan.python_env + plan.env) | {
+        "JPY_PARENT_PID": "1"
+    }  # ipykernel reads that as it is imported.
     env.pop("JPY_SESSION_NAME", None)
     return dataclasses.replace(sandbox, mounts=tuple(kept), env=tuple(env.items()))
 

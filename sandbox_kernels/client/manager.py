@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import zmq
@@ -12,6 +12,7 @@ from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+from ..control.requests import StartRequest
 from ..errors import SandboxError, SandboxStartError, SettingsError
 from ..provisioner import SandboxProvisioner
 from . import kernelspecs
@@ -39,6 +40,8 @@ class SandboxKernelManager(AsyncKernelManager):
         self._sandbox_arguments = list(arguments)
         self._sandbox_client: AsyncKernelClient | None = None
         self.sandbox_overrides = overrides
+        self.sandbox_successors: Callable[[StartRequest], list[StartRequest]] | None = None
+        """What to keep spares for, if not for the same again."""
         if self.has_trait("transport_encryption") and zmq.has("curve"):
             self.transport_encryption = "auto"  # Otherwise any local user could subscribe to the output.
 

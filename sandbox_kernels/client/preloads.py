@@ -25,12 +25,19 @@ _LONGEST_CELL = 20_000
 def choose(notebooks: Mapping[Path, NotebookNode], settings: Settings) -> dict[Path, tuple[str, ...]]:
     """By the notebook's path. It is empty where a person has chosen, or where kernels cannot be forked."""
     is_default = settings.backend in ("auto", "bubblewrap") and not (settings.image or settings.command)
-    if "preload" in settings.chosen or sys.platform != "linux" or not is_default or len(notebooks) < _WORTHWHILE:
+    if (
+        "preload" in settings.chosen
+        or sys.platform != "linux"
+        or not is_default
+        or len(notebooks) < _WORTHWHILE
+    ):
         return {}
     is_plain = functools.cache(_is_plain)
     wanted = {}
     for path, notebook in notebooks.items():
-        leading = set(_leading_imports(notebook)) if is_plain(Path(settings.workspace or path.parent)) else set()
+        leading = (
+            set(_leading_imports(notebook)) if is_plain(Path(settings.workspace or path.parent)) else set()
+        )
         wanted[path] = _KERNEL + tuple(name for name in _KNOWN if name in leading and _is_installed(name))
     counts = Counter(wanted.values())
     return {path: modules if counts[modules] >= _WORTHWHILE else _KERNEL for path, modules in wanted.items()}

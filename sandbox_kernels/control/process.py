@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 from ..errors import SandboxStartError
 from .client import ControlClient, GatewayGone, decode_answer
 from .registry import reap_leftovers
-from .requests import GatewayConfig
+from .requests import GatewayConfig, StartRequest
 
 if TYPE_CHECKING:
     from ..linux.forks import Fork
@@ -61,6 +61,24 @@ class GatewayProcess:
     @property
     def status(self) -> int | None:
         return self._process.poll()
+
+    def stand_by(self, request: StartRequest) -> None:
+        """Have it start a spare kernel ahead of `configure`. This can block."""
+        assert self._process.stdin is not None
+        orders = {"spare": request.to_json(), "owner": os.getpid(), "environ": self._environ}
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(json.dumps(orders).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def dismiss(self) -> None:
+        """End one that stands by, and wait for it."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._process.stdout.close()
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            with self._process.stdin as orders:
+                orders.write(b"\n")  # A fork of this process may hold the pipe open.
+            self._process.wait(_CLOSE_SECONDS)
+        self._release()
 
     async def configure(self, config: GatewayConfig) -> None:
         """Returns when the gateway has bound its sockets. Call `close` if this raises."""

@@ -12,6 +12,10 @@ from ..errors import SettingsError
 from ..settings import Settings
 
 CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
+SPARE_DELAY = 0.25
+"""Seconds after a start until spares are made, so that they do not slow its first cell."""
+SPARE_SECONDS = 600.0
+"""How long a spare waits to be used."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class StartRequest:
     private: tuple[str, ...] = ()
     """More host paths that the guest must not reach."""
     extra_arguments: tuple[str, ...] = ()
+
+    @property
+    def spares(self) -> int:
+        """There are none for a copied workspace, which would be out of date."""
+        return 0 if self.settings.workspace_mode in ("copy", "discard") else self.settings.warm
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

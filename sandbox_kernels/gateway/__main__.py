@@ -38,7 +38,6 @@ def _be_template() -> int:
 
 
 def _serve_provisioner() -> int:
-    from ..control.requests import GatewayConfig
     from . import provisioned
 
     gc.freeze()
@@ -53,7 +52,7 @@ def _serve_provisioner() -> int:
         os.environ.clear()
         os.environ.update(environ)
         time.tzset()
-    return provisioned.main(GatewayConfig(**orders), (0, announcement))
+    return provisioned.main(orders, (0, announcement))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..control import registry
-from ..control.requests import GatewayConfig, StartRequest
+from ..control.requests import SPARE_DELAY, GatewayConfig, StartRequest
 from ..errors import SandboxError, SandboxStartError
 from . import admission, failures
 from .admission import Inadmissible
@@ -19,16 +19,15 @@ from .clients import Clients
 from .endpoint import Answer, Endpoint, Handover
 from .kernel import Kernel
 from .loop import Loop
-from .staff import Staff
+from .reserve import Reserve
 from .wire import Json, Malformed, Message, status
 
 _MAX_HELD = 10_000
 
 
 class Gateway:
-    def __init__(self, loop: Loop, config: GatewayConfig) -> None:
+    def __init__(self, loop: Loop, config: GatewayConfig, reserve: Reserve | None = None) -> None:
         """Bind the sockets and register, or raise `SandboxError`. Call `release` after the loop has stopped."""
-        self.id = os.urandom(6).hex()
         self.kernel: Kernel | None = None
         self.on_kernel_end: Callable[[], None] = lambda: None
         self.on_shutdown_while_starting: Callable[[], None] = lambda: None
@@ -37,15 +36,15 @@ class Gateway:
         self._held: deque[tuple[str, Message]] = deque(maxlen=_MAX_HELD)
         self._starting: Answer | None = None
         self._awaiting_end: list[Answer] = []
-        self._staff = Staff()
         self._closing = False
         self._orphaned = False
         self.clients = Clients(config.connection)
         try:
-            self._registration = registry.Registration(self.id)
+            self._reserve = reserve or Reserve(loop)
         except SandboxError:
             self.clients.close()
             raise
+        self.id, self._registration = self._reserve.id, self._reserve.registration
         handlers = {
             "start": lambda args, answer: self.start(StartRequest.from_json(args), answer),
             "status": lambda args, answer: answer(self._status()),
@@ -76,14 +75,25 @@ class Gateway:
             self.clients.restore_files()
             home, kernel_id = self._registration.folder, self._config.kernel_id
             request = dataclasses.replace(request, private=(*request.private, *self._files))
-            self.kernel = Kernel(
-                self._loop, self.clients, request, home, self._staff, kernel_id, notices, self._changed
+            self._loop.schedule(self._restock, None)
+            spare = self._reserve.take(request)
+            self.kernel = spare or Kernel(
+                self._loop,
+                self.clients,
+                request,
+                home,
+                self._reserve.staff,
+                kernel_id,
+                notices,
+                self._changed,
             )
         except SandboxError as error:
             answer(error)
             return
         self.clients.beating = True
         self._starting = answer
+        if spare is not None:
+            spare.assign(self.clients, request, kernel_id, notices, self._changed)
 
     def signal(self, name: str) -> bool:
         """Says whether there was a kernel to signal."""
@@ -108,21 +118,26 @@ class Gateway:
             answer(result)
             self._loop.stop()
 
-        self.stop(finish)
+        self._reserve.discard()
+        self.stop(lambda result: self._reserve.empty(partial(finish, result)))
 
     def release(self) -> None:
         self.clients.close()
-        self._staff.close()
         if self._orphaned:
             registry.remove_files(self._files)
-        self._registration.withdraw()
+        self._reserve.close()
 
     def _status(self) -> Json:
         if self.kernel is None:
             facts: Json = {"state": "starting", "exit_status": None, "limits": {}, "usage": {}}
         else:
-            facts = self.kernel.describe()
+            facts = self.kernel.describe() | {"spare": self._reserve.state}
         return {"id": self.id, "kernel_id": self._config.kernel_id, "pid": os.getpid(), **facts}
+
+    def _restock(self) -> None:
+        """A spare for the next restart."""
+        if self.kernel is not None and not self._closing:
+            self._reserve.stock(self.kernel.sandbox.request, self._config.kernel_id)
 
     def _connect(self, args: Json, answer: Answer) -> None:
         kernel = self.kernel
@@ -159,6 +174,7 @@ class Gateway:
             answer, self._starting = self._starting, None
             answer(self.kernel.start_error)
         if self.kernel.relay is not None:
+            self._loop.schedule(self._restock, SPARE_DELAY if self.kernel.sandbox.request.spares else None)
             self._congested(self.clients.congested)
             while self._held:
                 self._route(*self._held.popleft())

@@ -16,6 +16,7 @@ from ..bridge.packets import Packet
 from ..control.requests import StartRequest
 from ..errors import SandboxError
 from ..policy import Screen, SecurityPolicy
+from ..settings import Settings
 from . import failures, meter, rehearsal
 from .attendance import Attendance
 from .checkpoint import Checkpoint
@@ -34,7 +35,7 @@ class Kernel:
     def __init__(
         self,
         loop: Loop,
-        clients: Clients,
+        clients: Clients | None,
         request: StartRequest,
         home: Path,
         staff: Staff,
@@ -42,7 +43,10 @@ class Kernel:
         notices: list[str],
         changed: Callable[[], None],
     ) -> None:
-        """Raises `SandboxError` before any guest exists. `changed` is called when it is ready, and at its end."""
+        """Raises `SandboxError` before any guest exists. `changed` is called when it is ready, and at its end.
+
+        Without `clients` it is a spare, which waits for `assign`.
+        """
         settings = request.settings
         self.relay: Relay | None = None
         self.expected_end = False
@@ -52,14 +56,15 @@ class Kernel:
         self.start_error: SandboxError | None = None
         self.unexplained = False
         """It died, and no cell was running to say so."""
+        self.was_spare = clients is None
+        self.session_name: str | None = None
+        """For a spare to learn, if it was started under another."""
         self._loop = loop
         self._clients = clients
         self._notices = notices
         self._changed = changed
         self._started = time.time()
-        self._policies = [
-            SecurityPolicy.load(name) for name in (settings.policy, settings.minimum_policy) if name
-        ]
+        self._policies = _load_policies(settings)
         self._audit = AuditLog(Path(settings.audit_log or locations.default_audit_log()), kernel_id)
         attendance = Attendance(loop, self, self._audit)
         self.sandbox = Sandbox(
@@ -98,9 +103,31 @@ class Kernel:
             "session": sandbox.request.session,
             "policy": settings.policy,
             "started": self._started,
+            "was_spare": self.was_spare,
             "limits": {name: dataclasses.asdict(limit) for name, limit in sandbox.limits.items()},
             "usage": {name: reading.get(name) for name in _USAGE},
         }
+
+    def assign(
+        self,
+        clients: Clients,
+        request: StartRequest,
+        kernel_id: str,
+        notices: list[str],
+        changed: Callable[[], None],
+    ) -> None:
+        """Give a spare its clients. It ends if the policy, which is read anew, no longer loads."""
+        self._clients, self._changed = clients, changed
+        self._notices = [*notices, *self._notices]
+        self._audit.kernel_id, self.sandbox.request = kernel_id, request
+        self._started = time.time()
+        try:
+            self._policies = _load_policies(request.settings)
+        except SandboxError as error:
+            self.start_error = error
+            self.kill(str(error))
+        if self.sandbox.is_ready and not self.sandbox.ending:
+            self._ready()
 
     def splice(self, service: str, end: socket.socket) -> None:
         self.sandbox.splice(service, end)
@@ -117,6 +144,11 @@ class Kernel:
 
     def _ready(self) -> None:
         sandbox, prepared, settings = self.sandbox, self.sandbox.prepared, self.sandbox.request.settings
+        if self._clients is None:
+            rehearsal.try_kernel(sandbox)
+            return
+        if self.session_name is not None:
+            rehearsal.tell_session(sandbox, self.session_name)
         try:
             weak_limits = meter.review_limits(prepared.plan.limits, sandbox.limits, prepared.plan.backend)
             self._record_start()
@@ -160,3 +192,7 @@ class Kernel:
                 self._audit.write("end", sandbox=sandbox.id, reason=self.failure.summary)
         self._audit.close()
         self._changed()
+
+
+def _load_policies(settings: Settings) -> list[SecurityPolicy]:
+    return [SecurityPolicy.load(name) for name in (settings.policy, settings.minimum_policy) if name]

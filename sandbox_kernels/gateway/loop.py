@@ -73,6 +73,7 @@ class Loop:
                 if self._timers.get(callback, math.inf) <= now:
                     del self._timers[callback]
                     callback()
+        self._running = True  # It can be run again.
 
     def _run_posted(self) -> None:
         self._woken.recv(4096)

@@ -91,6 +91,10 @@ class Sandbox:
         self.id = self._supervisor.id
         loop.schedule(self._too_slow, timeout)
 
+    @property
+    def view(self) -> tuple[Prepared, object] | None:
+        return self._supervisor.view
+
     def send(self, channel: str, message: Message) -> None:
         if self._link is not None:
             self._leeway = min(self._leeway + 2, _LEEWAY)

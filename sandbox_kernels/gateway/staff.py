@@ -22,6 +22,11 @@ class Staff:
     def __init__(self) -> None:
         self._layer = Store()
 
+    @property
+    def revision(self) -> int:
+        """Goes up with each change to what a new sandbox is given."""
+        return self._layer.revision
+
     def hire(self, request: StartRequest, prepared: Prepared, attendance: Attendance) -> Iterator[Attendant]:
         """Called on the supervisor's thread, before the guest exists. Raises `SandboxError`."""
         desk = attendance.new_desk

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import backends, workspace
-from ..backends.base import Ending, Instance, Launch
+from ..backends.base import Backend, Ending, Instance, Launch
 from ..control import registry
 from ..control.requests import StartRequest
 from ..errors import SandboxError, SandboxStartError
+from ..plan import Plan
 from ..text import one_line
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ class Supervisor:
         ended: Callable[[Ending, SandboxError | None], None],
     ) -> None:
         self.id = os.urandom(6).hex()
+        self.view: tuple[workspace.Prepared, object] | None = None
+        """Where there are spares, and once it is planned: the plan and its `identities`."""
         self._request = request
         self._home = home
         self._deadline = deadline
@@ -68,19 +71,10 @@ class Supervisor:
             self._ended(ending, problem)
 
     def _live(self) -> Ending:
-        request, settings = self._request, self._request.settings
+        request = self._request
         registry.reap_leftovers(keep=request.private)
-        backend = backends.choose(settings)
-        prepared = workspace.prepare(
-            settings,
-            folder=request.folder,
-            backend=backend.name,
-            host_environment=backend.runs_host_environment and settings.image is None,
-            spec_env=request.spec_env,
-            session=request.session,
-            private=request.private,
-            can_mount=getattr(backend, "can_mount", lambda: True)(),
-        )
+        backend, prepared = plan(request)
+        self.view = (prepared, identities(prepared.plan)) if request.spares else None
         self._planned(prepared)
         self._folder = self._home / f"{backend.name}-{self.id}"
         self._folder.mkdir(0o700)
@@ -90,6 +84,34 @@ class Supervisor:
             return Ending()
         self._connected(prepared, self._instance, self._instance.connect())
         return self._instance.wait()
+
+
+def plan(request: StartRequest) -> tuple[Backend, workspace.Prepared]:
+    settings = request.settings
+    backend = backends.choose(settings)
+    prepared = workspace.prepare(
+        settings,
+        folder=request.folder,
+        backend=backend.name,
+        host_environment=backend.runs_host_environment and settings.image is None,
+        spec_env=request.spec_env,
+        session=request.session,
+        private=request.private,
+        can_mount=getattr(backend, "can_mount", lambda: True)(),
+    )
+    return backend, prepared
+
+
+def identities(plan: Plan) -> list[tuple[int, int] | None]:
+    """Which files a plan's sources name now. A mount keeps showing the file that it was made from."""
+    found: list[tuple[int, int] | None] = []
+    for source in (mount.source for mount in plan.mounts if mount.kind in ("ro", "rw", "system")):
+        try:
+            status = os.stat(source)
+            found.append((status.st_dev, status.st_ino))
+        except OSError:
+            found.append(None)
+    return found
 
 
 def _log_progress(text: str) -> None:

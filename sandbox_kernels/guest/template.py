@@ -32,7 +32,9 @@ _CAPABILITY_VERSION_3 = 0x20080522
 
 # What a module goes on to import at its first ordinary use, if this version has it.
 _COMPANIONS = {
-    "ipykernel": "ipykernel.debugger IPython.core.completerlib IPython.extensions.storemagic psutil",
+    "ipykernel": "ipykernel.debugger IPython.core.completerlib IPython.core.debugger IPython.core.logger "
+    "IPython.core.oinspect IPython.extensions.storemagic faulthandler importlib.readers psutil sqlite3 "
+    "tornado.platform.asyncio",
     "numpy": "numpy.random",
     "pandas": "pandas.io.formats.html pandas.io.formats.string",
     "matplotlib.pyplot": "matplotlib.backends.backend_agg PIL.PngImagePlugin IPython.core.pylabtools",

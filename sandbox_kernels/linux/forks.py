@@ -23,7 +23,12 @@ class ForkServer:
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             process = subprocess.Popen(
-                argv, stdin=theirs, stdout=subprocess.DEVNULL, cwd="/", env=env, start_new_session=True
+                argv,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=env,
+                start_new_session=True,
             )
         threading.Thread(target=process.wait, name="template", daemon=True).start()
 
@@ -108,7 +113,7 @@ def serve(main: Callable[[], int]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # Or each fork's collector would write to every page, and so copy it.
     while True:
-        if requests not in select.select([requests, owner], [], [], _IDLE_SECONDS)[0]:
+        if requests.fileno() not in select.select([requests.fileno(), owner], [], [], _IDLE_SECONDS)[0]:
             requests.shutdown(socket.SHUT_RD)  # What was asked for until now is still served.
         descriptors = socket.recv_fds(requests, 1, 4, socket.MSG_CMSG_CLOEXEC)[1]
         if not descriptors:

@@ -24,6 +24,7 @@ class Store:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
+        self.revision = 0
 
     @property
     def is_empty(self) -> bool:
@@ -50,6 +51,7 @@ class Store:
             undo.pop_all()
             self.close()
             self._file = file
+            self.revision += 1
 
     def send(self, connection: socket.socket) -> None:
         with self._lock:

@@ -82,8 +82,11 @@ class Settings:
         (), values.web_hosts, "A host that output may load scripts and pictures from.", many=True
     )
     audit_log: str | None = _setting(None, values.optional(values.path), "The audit log's file.")
+    warm: int = _setting(0, values.spares, "How many sandboxes to keep ready.")
+    preload: tuple[str, ...] = _setting(
+        (), values.modules, "A module to import ahead of the kernel.", many=True
+    )
     runtime: str | None = _option(None, values.optional(values.word), "An OCI runtime, or a RuntimeClass.")
-    preload: tuple[str, ...] = _setting((), values.modules, "A module to import ahead of the kernel.", many=True)
     accel: str = _option("kvm", values.choice("kvm", "tcg"), "kvm, or tcg to emulate a microVM, for tests.")
     vsock: str = _option(
         "auto", values.choice("auto", "vhost", "unix"), "The host's end of a microVM's vsock."

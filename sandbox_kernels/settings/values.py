@@ -207,6 +207,12 @@ def names(value: object, base: str) -> tuple[str, ...]:
     return tuple(_variable(each) for each in words)
 
 
+def spares(value: object, base: str) -> int:
+    if _unlimited(value) or (number := _number(value)) not in range(65):
+        raise ValueError("must be a whole number from 0 to 64.")
+    return int(number)
+
+
 def modules(value: object, base: str) -> tuple[str, ...]:
     words = [each for item in _items(value) for each in re.split(r"[,\s]+", _text(item, "names")) if each]
     if not all(part.isidentifier() for word in words for part in word.split(".")):

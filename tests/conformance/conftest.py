@@ -7,6 +7,8 @@ import pytest
 
 BACKENDS = [
     "bubblewrap",
+    "warm",
+    "forked",
     "docker",
     "podman",
     "gvisor",

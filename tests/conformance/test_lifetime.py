@@ -1,5 +1,6 @@
 """A sandbox serves one kernel, once, and does not outlive its owner."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandbox_kernels.control import reap_leftovers
+from sandbox_kernels.control import live_gateways, reap_leftovers
 from tests.support import emulated_host_kernel
 from tests.support.kernel import eventually, write_spec
 from tests.support.processes import alive, cgroups_named, files_in, mentioning, sandbox_ids
@@ -57,7 +58,9 @@ def test_a_restart_gives_a_new_sandbox_on_the_same_ports(start, backend, home):
     assert kernel.manager.ports == ports
     assert kernel.value("import os\n['old' in dir(), os.path.exists('/tmp/old')]") == [False, False]
     second = sandbox_ids(home / ".run")
-    assert len(first) == len(second) == 1 and first != second
+    assert set(first) - set(second)
+    assert len(first) == len(second) == 1 or "warm" in backend.settings
+    assert "preload" not in backend.settings or kernel.is_forked()
 
     gateway = psutil.Process(kernel.status()["pid"])
     family = [gateway, *gateway.children(recursive=True)]
@@ -87,8 +90,12 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
     ):
         stack.callback(owner.kill)
         assert eventually(lambda: _is_running(backend, workspace, runtime), 60 * backend.slowness)
-        (gateway,) = psutil.Process(owner.pid).children()
-        ids = sandbox_ids(runtime)
+        (entry,) = live_gateways()
+        gateway = psutil.Process(asyncio.run(entry.call("status"))["pid"])
+        if "warm" in backend.settings and moment == "mid-cell":  # One for a restart, and one for a start.
+            assert eventually(lambda: len(sandbox_ids(runtime)) == 3)
+        everyone = psutil.Process(owner.pid).children(recursive=True)  # With spares and templates.
+        ids = sandbox_ids(runtime, entry.id)
         family = {gateway, *gateway.children(recursive=True), *mentioning(*ids)}
         assert len(alive(family)) > 1 and files_in(runtime)
 
@@ -96,5 +103,6 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
         eventually(lambda: not alive(family), 90 if backend.is_remote else 5)
         assert [process.cmdline() for process in alive(family) + mentioning(*ids)] == []
 
+    assert eventually(lambda: not alive(everyone), 5)
     reap_leftovers()  # As every start does.
     assert files_in(runtime) + cgroups_named(*ids) == []

@@ -15,6 +15,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
 from sandbox_kernels import locations
+from sandbox_kernels.control import spares
 from tests.support.targets import Target
 
 PATIENCE = 60
@@ -62,6 +63,7 @@ class Kernel:
         self.target = target
         self.patience = PATIENCE * target.slowness
         self.client = None
+        self._is_mounted = settings.get("workspace_mode") not in ("copy", "discard")
         self._environ = target.environ | (environ or {})
         self._specs = tempfile.mkdtemp(prefix="kernelspecs-")
         write_spec(self._specs, spec=spec, **target.settings | settings)
@@ -74,6 +76,8 @@ class Kernel:
         try:
             with mock.patch.dict(os.environ, self._environ):
                 self.manager.start_kernel(cwd=str(self.folder))
+            if self.target.name == "warm":
+                self._move_to_a_spare()
             self.client = self.connect()
         except BaseException:
             self.close()
@@ -82,6 +86,21 @@ class Kernel:
 
     def __exit__(self, *error):
         self.close()
+
+    def _move_to_a_spare(self):
+        for ending in spares.keep([]):  # Those are for other starts.
+            ending.join()
+        if self._is_mounted:
+            self.await_spare()
+            self.restart(now=True)
+            assert self.status()["was_spare"]
+
+    def await_spare(self):
+        assert eventually(lambda: self.status()["spare"] == "ready", self.patience)
+
+    def is_forked(self):
+        """A fork has its template's command line."""
+        return "ipykernel_launcher" not in self.value("__import__('psutil').Process().cmdline()")
 
     def close(self):
         if self.client is not None:

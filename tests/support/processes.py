@@ -28,8 +28,8 @@ def mentioning(*words):
     return alive(found)
 
 
-def sandbox_ids(runtime):
-    return [launch.name.rpartition("-")[2] for launch in Path(runtime).glob("sandbox-kernels/*/*-*")]
+def sandbox_ids(runtime, gateway="*"):
+    return [launch.name.rpartition("-")[2] for launch in Path(runtime).glob(f"sandbox-kernels/{gateway}/*-*")]
 
 
 def cgroups_named(*words):

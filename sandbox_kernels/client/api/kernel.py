@@ -124,7 +124,8 @@ class Kernel:
     async def _start(self) -> None:
         await self._end(gently=False)
         try:
-            self._private = self._private or PrivateFolder()
+            self._private = self._private or PrivateFolder.take()
+            self._manager.sandbox_successors = self.options.successors
             self.options.move_into(self._private)
             await self._manager.start_kernel(cwd=self.options.folder)
             self._channels = Channels(self._manager)

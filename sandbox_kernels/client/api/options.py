@@ -13,7 +13,7 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec
 
 from ... import settings
-from ...control.requests import spec_settings
+from ...control.requests import StartRequest, spec_settings
 from ...errors import SettingsError
 from ...policy import SecurityPolicy
 from ...policy.rules import Rule
@@ -62,6 +62,19 @@ class Options:
         for folder in folders:
             place = place / folder if any(map(place.is_relative_to, roots)) else (place / folder).resolve()
         return place / name
+
+    def successors(self, request: StartRequest) -> list[StartRequest]:
+        """What the next sandboxes with these options will ask for."""
+        if self._policy is not None:  # Its file does not exist until then.
+            return []
+        if not self.has_own_workspace:
+            return [request] * request.spares
+        return [
+            dataclasses.replace(
+                request, settings=dataclasses.replace(request.settings, workspace=str(each.workspace))
+            )
+            for each in PrivateFolder.upcoming(request.spares)
+        ]
 
     def _resolve(self) -> Settings:
         return settings.resolve(self.folder, overrides=self.overrides, spec=spec_settings(self.spec.metadata))

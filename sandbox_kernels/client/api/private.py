@@ -8,11 +8,14 @@ import shutil
 import stat
 import tempfile
 import weakref
+from collections import defaultdict
 from pathlib import Path
 
 import filelock
 
 _PREFIX = "sandbox-kernels-private-"
+_upcoming: defaultdict[int, list[PrivateFolder]] = defaultdict(list)
+"""By process, since a fork must not take the same ones."""
 
 
 class PrivateFolder:
@@ -26,6 +29,20 @@ class PrivateFolder:
         self._release = weakref.finalize(self, _release, self.path, lock, os.getpid())
         self.workspace = self.path / "workspace"
         self.workspace.mkdir()
+
+    @classmethod
+    def take(cls) -> PrivateFolder:
+        try:
+            return _upcoming[os.getpid()].pop(0)
+        except IndexError:
+            return cls()
+
+    @classmethod
+    def upcoming(cls, count: int) -> list[PrivateFolder]:
+        """The ones that `take` will give next. They are made ahead, for spare sandboxes to mount."""
+        waiting = _upcoming[os.getpid()]
+        waiting += [cls() for _ in range(count - len(waiting))]
+        return waiting[:count]
 
     def remove(self) -> None:
         """Only for when no guest is left. It also copes with any permissions and any depth."""

@@ -1,0 +1,150 @@
+"""Kernels from a template: as confined as any other, and with nothing of each other."""
+
+import os
+import sys
+from pathlib import Path
+
+import nbformat
+import psutil
+import pytest
+
+from sandbox_kernels import SandboxStartError
+from sandbox_kernels.client import preloads
+from sandbox_kernels.settings import Settings
+
+CONFINEMENT = """
+import ctypes, os, resource, sys
+status = dict(line.split(':', 1) for line in open('/proc/self/status'))
+libc = ctypes.CDLL(None, use_errno=True)
+names = 'Uid Gid Groups CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Cpus_allowed SigIgn Umask'.split()
+facts = {name: status[name] for name in names}
+facts['namespaces'] = [libc.setns(0, 0), ctypes.get_errno(), libc.unshare(0x10000000), ctypes.get_errno()]
+facts['mounts'] = sorted(line.split()[4:6] for line in open('/proc/self/mountinfo'))
+facts['limits'] = open('/proc/self/limits').read()
+facts['cgroups'] = open('/proc/self/cgroup').read()
+facts['process 1'] = os.access('/proc/1/mem', os.R_OK)
+facts['program'] = os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY
+facts['folders held'] = [fd for fd in os.listdir('/proc/self/fd') if os.path.isdir('/proc/self/fd/' + fd)]
+facts |= os.environ | {'LC_CTYPE': ''}  # Python sets it for an agent that has no locale.
+facts['path'] = sys.path
+facts
+"""
+
+OWN_STATE = """
+import multiprocessing, os, random, tempfile, numpy
+states = [numpy.random.rand(), random.random(), tempfile.mktemp(), get_ipython().kernel.session.key.decode()]
+states += [bytes(multiprocessing.current_process().authkey).hex()]
+states + [os.readlink('/proc/self/ns/' + name) for name in 'cgroup ipc mnt net pid user uts'.split()]
+"""
+
+
+@pytest.fixture
+def library(tmp_path):
+    """A folder of modules, and the variable that puts it on the import path."""
+    folder = tmp_path / "library"
+    folder.mkdir()
+    return folder, {"PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(folder))))}
+
+
+def test_a_forked_kernel_is_confined_like_any_other(start):
+    ordinary, forked = start(policy="off"), start(policy="off", preload="ipykernel")
+    assert (ordinary.is_forked(), forked.is_forked()) == (False, True)
+    assert forked.value(CONFINEMENT) == ordinary.value(CONFINEMENT)
+
+
+def test_forks_share_no_key_random_state_or_namespace_and_still_plot(start):
+    one, other = (start(policy="off", preload="pandas matplotlib.pyplot") for _ in range(2))
+    assert one.is_forked() and other.is_forked()
+    assert one.value("import sys\n'pandas' in sys.modules")
+    assert not set(one.value(OWN_STATE)) & set(other.value(OWN_STATE))
+    assert one.value("import pandas\npandas.get_option('display.max_columns')") == 20
+    (figure,) = one.run("import matplotlib.pyplot as plt; plt.plot([1, 2]);").of_type("display_data")
+    assert "image/png" in figure["data"]
+
+    one.run("left_open = open('unflushed', 'w'); left_open.write('saved')")
+    one.manager.shutdown_kernel()
+    assert (one.folder / "unflushed").read_text() == "saved"
+
+
+def test_templates_hold_no_secret_and_see_no_workspace(start, workspace, library):
+    folder, environ = library
+    (folder / "probe.py").write_text(
+        f"import os\nsaw = [os.path.exists({str(workspace)!r}), str(os.environ)]"
+    )
+    kernel = start(preload="probe", environ=environ | {"CANARY": "canary-value"})
+    saw_workspace, variables = kernel.value("import probe\nprobe.saw")
+    assert not saw_workspace and "canary-value" not in variables
+    assert "CANARY" not in psutil.Process(kernel.status()["pid"]).parent().environ()
+
+    kernel = start(preload="probe", environ=environ, env={"GIVEN": "canary-value"})
+    saw_workspace, variables = kernel.value("import probe\nprobe.saw")
+    assert saw_workspace and "canary-value" in variables and not kernel.is_forked()
+
+
+def test_a_template_is_dropped_when_its_code_or_the_packages_change(start, library, tmp_path):
+    folder, environ = library
+    site = tmp_path / "base/lib/python{}.{}/site-packages".format(*sys.version_info)
+    site.mkdir(parents=True)
+    (folder / "probe.py").write_text("import os\nmark = os.urandom(8).hex()")
+    kernel = start(preload="probe", environ=environ | {"PYTHONUSERBASE": str(tmp_path / "base")})
+
+    def mark_after_restart():
+        kernel.restart(now=True)
+        assert kernel.is_forked()
+        return kernel.value("import probe\nprobe.mark")
+
+    first = kernel.value("import probe\nprobe.mark")
+    assert mark_after_restart() == first
+    (site / "new-1.0.dist-info").mkdir()
+    assert mark_after_restart() != first
+    (folder / "probe.py").write_text("mark = 'edited'")
+    assert mark_after_restart() == "edited"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()",
+        "import os; pipe = os.pipe()",
+        "import mmap; shared = mmap.mmap(-1, 4096)",
+    ],
+)
+def test_a_module_that_forks_would_share_is_imported_by_each_kernel(start, library, source):
+    folder, environ = library
+    (folder / "probe.py").write_text(source)
+    kernel = start(preload="probe", environ=environ)
+    assert kernel.value("import sys\n'probe' in sys.modules") and not kernel.is_forked()
+
+
+def test_no_template_imports_from_a_folder_that_the_guest_can_write(start, library):
+    folder, environ = library
+    assert not start(preload="ipykernel", environ=environ, mounts=[f"{folder}:rw"]).is_forked()
+
+
+def test_a_missing_module_is_named(start):
+    with pytest.raises(SandboxStartError, match="Cannot import `no_such_module`, which the `preload`"):
+        start(preload="no_such_module")
+
+
+@pytest.mark.parametrize(
+    ("cells", "file", "settings", "expected"),
+    [
+        (
+            ["%matplotlib inline\nimport numpy as np", "from matplotlib import pyplot"],
+            "",
+            {},
+            "matplotlib.pyplot numpy",
+        ),
+        (["import os, pandas", "os.environ['OMP_NUM_THREADS'] = '1'\nimport numpy"], "", {}, "pandas"),
+        (["%pip install -U pandas", "import pandas"], "", {}, ""),
+        (["import pandas"], "pandas.py", {}, ""),
+        (["import matplotlib.pyplot"], "matplotlibrc", {}, ""),
+        (["import pandas"], "", {"chosen": ("preload",)}, None),
+        (["import pandas"], "", {"image": "other"}, None),
+    ],
+)
+def test_run_preloads_only_what_changes_nothing(workspace, cells, file, settings, expected):
+    Path(workspace, file).touch()
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in cells])
+    chosen = preloads.choose({workspace / f"{n}.ipynb": notebook for n in range(3)}, Settings(**settings))
+    assert set(chosen.values()) == (set() if expected is None else {("ipykernel", *expected.split())})

@@ -1,0 +1,99 @@
+"""Spare sandboxes: they are used once, and only where a new one would be the same."""
+
+import asyncio
+import json
+import shutil
+import sys
+
+import pytest
+
+from sandbox_kernels import Sandbox, SettingsError, locations
+from sandbox_kernels.control import live_gateways, spares
+from tests.support.kernel import eventually
+from tests.support.processes import files_in, sandbox_ids
+
+
+def await_spares(home, count):
+    """A sandbox's folder is made just before its start."""
+    assert eventually(lambda: len(sandbox_ids(home / ".run")) == count)
+
+
+def test_a_start_takes_a_spare_that_becomes_its_own(start, home, workspace):
+    first = start(warm=1)
+    first.run("open('/tmp/mark', 'w').close()")
+    first.await_spare()
+    await_spares(home, 3)
+    second = start(warm=1)
+    assert (first.status()["was_spare"], second.status()["was_spare"]) == (False, True)
+    assert second.run("import os").count == 1
+    assert second.value("os.path.exists('/tmp/mark')") is False
+    records = [json.loads(line) for line in locations.default_audit_log().read_text().splitlines()]
+    started = [each["kernel"] for each in records if each["event"] == "start"]
+    assert started == [first.manager.kernel_id, second.manager.kernel_id]
+
+
+def test_a_spare_learns_its_notebook_and_the_current_policy(start, workspace, tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text('extends = "standard"')
+    kernel = start(warm=1, policy=str(policy))
+    kernel.await_spare()
+    policy.write_text('extends = "standard"\n[[restricted_modules]]\nname = "colorsys"\nseverity = "high"')
+    name = str(workspace / 'it\'s "new".ipynb')
+    kernel.restart(now=True, env={"JPY_SESSION_NAME": name})
+    assert kernel.status()["was_spare"]
+    assert kernel.value("import os\n[__session__, os.environ['JPY_SESSION_NAME']]") == [name] * 2
+    assert kernel.run("import colorsys").ename == "PolicyViolation"
+
+
+def test_a_spare_is_not_used_once_its_view_is_out_of_date(start, workspace):
+    kernel = start(warm=1, policy="off")
+    kernel.await_spare()
+    (workspace / ".env").write_text("TOKEN=canary")
+    kernel.restart(now=True)
+    assert not kernel.status()["was_spare"]
+    assert kernel.run("open('.env').read()").ename == "PermissionError"
+
+    (workspace / ".env").unlink()
+    kernel.restart(now=True)
+    kernel.await_spare()
+    shutil.move(workspace, workspace.with_name("moved"))
+    workspace.mkdir()
+    (workspace / "new").touch()
+    kernel.restart(now=True)
+    assert not kernel.status()["was_spare"]
+    assert "new" in kernel.value("import os\nos.listdir()")
+
+
+def test_a_spare_is_not_used_after_an_installation_on_the_host(start, tmp_path):
+    site = tmp_path / "base/lib/python{}.{}/site-packages".format(*sys.version_info)
+    site.mkdir(parents=True)
+    kernel = start(warm=1, environ={"PYTHONUSERBASE": str(tmp_path / "base")})
+    kernel.await_spare()
+    (site / "new-1.0.dist-info").mkdir()
+    kernel.restart(now=True)
+    assert not kernel.status()["was_spare"]
+
+
+def test_a_spare_expires(start, home, monkeypatch):
+    monkeypatch.setattr(spares, "SPARE_SECONDS", 0.5)
+    kernel = start(warm=1)
+    (spare,) = spares._spares
+    kernel.close()
+    spare.thread.join()
+    assert (spares._spares, files_in(home / ".run")) == ([], [])
+
+
+def test_each_sandbox_of_the_library_gets_a_spare_with_an_empty_workspace(home):
+    with Sandbox(warm=1) as first:
+        first.run("open('mine', 'w').close()")
+        await_spares(home, 3)
+        with Sandbox(warm=1) as second:
+            assert second.run("import os; os.listdir()").result == "[]"
+            statuses = [asyncio.run(each.call("status")) for each in live_gateways()]
+            assert sorted(each["was_spare"] for each in statuses) == [False, True]
+
+
+@pytest.mark.parametrize("given", [{"warm": -1}, {"warm": 65}, {"warm": "unlimited"}, {"preload": "os; 1"}])
+def test_bad_values_are_refused(given):
+    with pytest.raises(SettingsError, match=next(iter(given))):
+        Sandbox(**given)
