@@ -12,7 +12,7 @@ from kernels import Kernel, Kind
 
 FORKED = {"preload": ["ipykernel"]}
 DOCKER = {"backend": "docker"}
-SPARE_SECONDS = 2.5
+SPARE_SECONDS = 3.0
 """A pause between warm starts, in which the next spares get ready."""
 
 MANY_OUTPUTS = "for n in range(10_000): display(n)"
@@ -87,7 +87,7 @@ def warm(root, options):
 
 
 def _warm(root, options, kinds):
-    rounds = max(1, options.rounds // 2)
+    rounds = max(1, options.rounds // 2 - 1)
     measures = {name: starter(root, each) for name, each in kinds.items()}
     yield "start with `warm`", "ms", "0.1", interleaved(rounds, measures, SPARE_SECONDS)
     with contextlib.ExitStack() as stack:
@@ -101,7 +101,7 @@ def cells(root, options):
         kernels = {"plain": plain.subscribe(), "bubblewrap": sandboxed.subscribe()}
         for title, target, rounds, *cell in (
             ("round trip of `1+1`", "1.25", options.rounds * 30, "1+1"),
-            ("10,000 small outputs", "1.1", max(1, options.rounds // 3), MANY_OUTPUTS, 10_000),
+            ("10,000 small outputs", "1.1", max(1, options.rounds // 5), MANY_OUTPUTS, 10_000),
             ("50 MB of display data", "2", max(1, options.rounds // 2), LARGE_OUTPUT, 1),
             ("CPU-bound numpy cell", "1.03", options.rounds, NUMPY),
         ):
@@ -147,7 +147,7 @@ def crowd(root, options):
                 kernel.subscribe()
                 trips.append([kernel.run("1+1") * 1000 for _ in range(options.rounds * 20)])
             kernel.client.stop_channels()
-        last = f"kernel {count}"
+        last = f"forked kernel {count}"
         yield "start, against kernel 10", "ms", "1", {"plain": starts[1:10], last: starts[-9:]}
         yield "round trip, against kernel 10", "ms", "1", {"plain": trips[0], last: trips[1]}
 

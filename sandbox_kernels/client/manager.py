@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import queue
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..provisioner import SandboxProvisioner
 from . import kernelspecs
 
 READY_TIMEOUT = 60
+_END_INTERVAL = 0.02
 
 # Jupyter's classes log a traceback for each error that they also raise. With no handler, it is printed.
 log = logging.getLogger("sandbox_kernels.client")
@@ -59,10 +61,17 @@ class SandboxKernelManager(AsyncKernelManager):
             await self.start_kernel(cwd=folder, extra_arguments=self._sandbox_arguments)
             client = self._sandbox_client = self.client()
             client.start_channels(hb=False)
-            await client.wait_for_ready(timeout=READY_TIMEOUT)
+            # The kernel has answered the gateway. With its welcome, no output can be missed.
+            await client.get_iopub_msg(timeout=READY_TIMEOUT)
+        except queue.Empty:
+            raise SandboxStartError("The sandbox did not start: its gateway did not answer.") from None
         except (OSError, RuntimeError) as error:
             raise SandboxStartError(f"The sandbox did not start: {error}") from error
         return client
+
+    async def _async_wait(self, pollinterval: float = 0.1) -> None:
+        """How the base class waits for a kernel's end. Its interval would add a tenth to a short notebook."""
+        await super()._async_wait(min(pollinterval, _END_INTERVAL))
 
     async def status(self) -> dict[str, Any]:
         """The gateway's report on the sandbox, or nothing if the gateway is gone."""

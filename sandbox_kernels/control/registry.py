@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,12 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
 @contextlib.contextmanager
 def _if_dead(folder: Path) -> Iterator[filelock.BaseFileLock | None]:
     """Holds and gives a dead gateway's lock. Gives None for a live one."""
+    if sys.platform == "linux":
+        from ..linux.locks import is_held
+
+        if is_held(f"{folder}.lock"):
+            yield None
+            return
     lock = _lock(folder)
     with contextlib.suppress(OSError):
         lock.acquire(blocking=False)

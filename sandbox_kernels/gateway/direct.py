@@ -6,6 +6,7 @@ It behaves as a kernel's process does: SIGINT interrupts, SIGTERM ends it, and i
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import signal
@@ -91,8 +92,9 @@ def _obey_the_client(loop: Loop, gateway: Gateway) -> None:
 def _request(spec_folder: Path, file: Path, extra: Sequence[str]) -> StartRequest:
     spec = _read_json(spec_folder / "kernel.json", "kernelspec")
     folder = os.getcwd()
+    resolved = settings.resolve(folder, spec=spec_settings(spec.get("metadata")), picker=True)
     return StartRequest(
-        settings.resolve(folder, spec=spec_settings(spec.get("metadata")), picker=True),
+        dataclasses.replace(resolved, warm=0),  # This gateway ends with its first kernel.
         folder,
         interrupt_mode=spec.get("interrupt_mode", "signal"),
         spec_env=expand_spec_env(spec.get("env") or {}, os.environ),

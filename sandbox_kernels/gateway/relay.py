@@ -128,7 +128,7 @@ class Relay:
             unfinished = cell.reply is None or cell.phase is Phase.ATTENDED
             if unfinished and not (cell.failure and cell.failure.state_lost):
                 cell.failure = failure
-            self._finish(cell)
+            self._finish(cell, self._sandbox.reading())
         self._abort(None)
         return next((cell.failure for cell in running if cell.failure and cell.failure.state_lost), None)
 
@@ -279,21 +279,21 @@ class Relay:
         if problem is not None and cell.failure is None:
             cell.failure = failures.attendant_failed(problem, ran=True)
         content = cell.reply.brief if cell.reply else {}
-        cell.notices += self.meter.after_cell(self._sandbox.reading(), content)
+        reading = self._sandbox.reading()
+        cell.notices += self.meter.after_cell(reading, content)
         stops = cell.stops_the_rest and (cell.failure is not None or content.get("status") == "error")
         if stops:
             self._clients.read("shell")  # All that was sent before the client saw the error is behind it.
-        self._finish(cell)
+        self._finish(cell, reading)
         if stops:
             self._abort(self._scheduler.lane(cell.request))
         self._advance()
 
-    def _finish(self, cell: Cell) -> None:
+    def _finish(self, cell: Cell, reading: meter.Reading) -> None:
         outgoing = cell.finish(self._last_count)
         self._scheduler.finish(cell)
         self._last_count = self._last_count if cell.count is None else cell.count
-        peak = self._sandbox.reading().get("peak_memory")
-        self._checkpoint.record_outcome(cell, self._clock() - cell.started, peak)
+        self._checkpoint.record_outcome(cell, self._clock() - cell.started, reading.get("peak_memory"))
         for channel, message in outgoing:
             self._clients.send(channel, message)
 

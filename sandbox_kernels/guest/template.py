@@ -37,7 +37,8 @@ _COMPANIONS = {
     "tornado.platform.asyncio",
     "numpy": "numpy.random",
     "pandas": "pandas.io.formats.html pandas.io.formats.string",
-    "matplotlib.pyplot": "matplotlib.backends.backend_agg PIL.PngImagePlugin IPython.core.pylabtools",
+    "matplotlib.pyplot": "matplotlib.backends.backend_agg PIL.BmpImagePlugin PIL.GifImagePlugin "
+    "PIL.JpegImagePlugin PIL.PngImagePlugin PIL.PpmImagePlugin IPython.core.pylabtools",
 }
 
 

@@ -38,7 +38,7 @@ class ForkServer:
             pairs = [socket.socketpair() for _ in range(3)]
             ours = [undo.enter_context(pair[0]) for pair in pairs]
             theirs = [opened.enter_context(pair[1]).fileno() for pair in pairs]
-            socket.send_fds(self._requests, [b"!"], [*theirs, stderr], socket.MSG_NOSIGNAL)
+            socket.send_fds(self._requests, [b"!"], [*theirs, stderr])
             undo.pop_all()
         return Fork(*ours)
 
@@ -63,10 +63,11 @@ class Fork:
     def poll(self) -> int | None:
         with self._lock:
             while self.returncode is None and self._has_news(0):
-                news, descriptors, _, _ = socket.recv_fds(self._life, 1, 1, socket.MSG_CMSG_CLOEXEC)
+                news, descriptors, _, _ = socket.recv_fds(self._life, 1, 1)
                 self._succeeded |= news == b"0"
                 if descriptors:
                     self._process = descriptors[0]
+                    os.set_inheritable(self._process, False)
                 elif not news:
                     self.returncode = 0 if self._succeeded else 1
                     self._life.close()
@@ -115,7 +116,7 @@ def serve(main: Callable[[], int]) -> int:
     while True:
         if requests.fileno() not in select.select([requests.fileno(), owner], [], [], _IDLE_SECONDS)[0]:
             requests.shutdown(socket.SHUT_RD)  # What was asked for until now is still served.
-        descriptors = socket.recv_fds(requests, 1, 4, socket.MSG_CMSG_CLOEXEC)[1]
+        descriptors = socket.recv_fds(requests, 1, 4)[1]
         if not descriptors:
             return 0
         if os.fork() == 0:

@@ -95,7 +95,7 @@ def start(
         socket.send_fds(_keeper, [b"?"], [theirs.fileno()])
         theirs.close()
         ours.sendall(_describe(template, modules))
-        answer, descriptors, _, _ = socket.recv_fds(_readable(ours, give_up), 64, 2, socket.MSG_CMSG_CLOEXEC)
+        answer, descriptors, _, _ = socket.recv_fds(_readable(ours, give_up), 64, 2)
         if not descriptors:
             return None
         requests = opened.enter_context(socket.socket(fileno=descriptors[0]))
@@ -177,7 +177,7 @@ class _Template:
             ours.settimeout(_IMPORT_SECONDS)
             with contextlib.suppress(ConnectionError):
                 ours.sendall(bundle.payload({"template": modules, "boot": bundle.BOOT}))
-                for descriptor in socket.recv_fds(ours, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
+                for descriptor in socket.recv_fds(ours, 1, 1)[1]:
                     self._hold(descriptor)
             if not self.descriptors:
                 confined.wait()
@@ -215,7 +215,7 @@ def _keep(requests: socket.socket) -> None:
         if oldest and left is not None and (left <= 0 or len(templates) > _MOST_TEMPLATES):
             templates.pop(oldest).close()
         elif select.select([requests], [], [], left)[0]:
-            descriptors = socket.recv_fds(requests, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
+            descriptors = socket.recv_fds(requests, 1, 1)[1]
             if not descriptors:
                 return
             with contextlib.suppress(OSError, ValueError), socket.socket(fileno=descriptors[0]) as gateway:

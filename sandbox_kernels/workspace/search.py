@@ -29,6 +29,7 @@ class Search:
     folders: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     """Folders that cannot be listed, although a guest might get into them."""
+    _wants_names: bool = True
     _spent: int = 0
     _started: float = field(default_factory=time.monotonic)
 
@@ -36,11 +37,13 @@ class Search:
         """Search where an installation's programs keep state. No installer puts a socket inside a package."""
         level, kept = [root], (self.listed, self.links, self.folders)
         self.listed, self.links, self.folders = [], [], []
+        self._wants_names = False
         for _ in range(SOFTWARE_DEPTH):
             folders, level = level, []
             for folder in folders:
                 self._list_all(folder, [] if folder.endswith(PACKAGE_FOLDERS) else level)
         self.listed, self.links, self.folders = kept
+        self._wants_names = True
 
     def bounded(self, roots: list[str]) -> list[str]:
         """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short."""
@@ -77,7 +80,7 @@ class Search:
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if is_listed(entry.name):
+                    if self._wants_names and is_listed(entry.name):
                         self.listed.append(entry.path)
                     if entry.is_file(follow_symlinks=False):
                         pass

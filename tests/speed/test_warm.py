@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import queue
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from sandbox_kernels import Sandbox, SettingsError, locations
 from sandbox_kernels.control import live_gateways, spares
+from sandbox_kernels.control.process import GatewayProcess
 from tests.support.kernel import eventually
 from tests.support.processes import files_in, sandbox_ids
 
@@ -76,11 +78,11 @@ def test_a_spare_is_not_used_after_an_installation_on_the_host(start, tmp_path):
 
 def test_a_spare_expires(start, home, monkeypatch):
     monkeypatch.setattr(spares, "SPARE_SECONDS", 0.5)
-    kernel = start(warm=1)
-    (spare,) = spares._spares
-    kernel.close()
-    spare.thread.join()
-    assert (spares._spares, files_in(home / ".run")) == ([], [])
+    dismissed, dismiss = queue.Queue(), GatewayProcess.dismiss
+    monkeypatch.setattr(GatewayProcess, "dismiss", lambda self: dismiss(self) or dismissed.put(self.status))
+    start(warm=1).close()
+    assert dismissed.get(timeout=60) == 0
+    assert files_in(home / ".run") == []
 
 
 def test_each_sandbox_of_the_library_gets_a_spare_with_an_empty_workspace(home):
