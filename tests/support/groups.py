@@ -14,6 +14,8 @@ _GROUPS = {
     "cluster": "kubernetes",
     "kubernetes_backend": "kubernetes",
     "bubblewrap_backend": "bubblewrap",
+    "warm_backend": "warm",
+    "forked_backend": "forked",
 }
 
 
