@@ -21,8 +21,6 @@ from .pull import Outcome, Pull
 from .push import differences, push
 from .trash import Trash
 
-_TRASH_WITHOUT_DISK = 10 << 30
-
 
 class Courier(Attendant):
     name = "sync"
@@ -37,9 +35,7 @@ class Courier(Attendant):
         self._desk = desk
         self._folder = os.path.realpath(folder)
         self._notebook = os.path.basename(session or "")
-        self._trash = Trash(
-            locations.default_audit_log().parent / "trash", settings.disk or _TRASH_WITHOUT_DISK
-        )
+        self._trash = Trash(locations.default_audit_log().parent / "trash", settings.disk)
         self._told_of_trash = False
         self._lock = threading.Lock()
 
@@ -114,11 +110,10 @@ class Courier(Attendant):
 
     def _is_open(self, path: str) -> bool:
         """If the client did not name its notebook, or has renamed it since, it may be any in its folder."""
-        folder, name = os.path.split(self._rules.real(path))
-        if folder != self._folder:
-            return False
-        is_known = os.path.isfile(os.path.join(folder, self._notebook))
-        return name == self._notebook if is_known else name.endswith(".ipynb")
+        real, notebook = self._rules.real(path), os.path.join(self._folder, self._notebook)
+        if os.path.isfile(notebook):
+            return real == notebook or (os.path.islink(notebook) and real == os.path.realpath(notebook))
+        return os.path.dirname(real) == self._folder and real.endswith(".ipynb")
 
     def _report(self, outcome: Outcome) -> None:
         both = [f"{path} as {name}" for path, name in outcome.conflicts.items()]
@@ -145,7 +140,7 @@ def _explained(errors: Mapping[str, str]) -> str:
 
 _STAYS = "Changed in the sandbox only, and lost when it ends, because "
 _PROTECTED = _STAYS + "it is protected or hidden on the host: {}. `expose` lifts the built-in rules."
-_LINKS = _STAYS + "it is a link that is absolute, or leads outside the workspace or to a protected path: {}."
+_LINKS = _STAYS + "it is an absolute link, or opens a way outside the workspace or to a protected path: {}."
 _UNFIT = _STAYS + "the host cannot hold such a name: {}."
 _NOT_DELETED = "Not deleted on the host, because it has changed there or is the open notebook: {}."
 _CONFLICTS = (

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import shutil
@@ -20,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..guest.records import Garbled, Records
-from ..guest.tree import FOLDER, FOLDER_STAMP, MOST_DEPTH, Entry, Place, Tree, ancestry, link_content
+from ..guest.tree import FOLDER, FOLDER_STAMP, MOST_DEPTH, Entry, Place, Stamp, Tree, ancestry, link_content
 from ..settings import Settings
 from ..workspace import copy
 from ..workspace.rules import Access
@@ -32,6 +33,7 @@ from .trash import Trash
 _MOST_ROUNDS = 2 * MOST_DEPTH
 _MOST_LISTED_TEXT = 16 << 20
 _MOST_CONFLICTS = 1000
+_TOO_LARGE = "The workspace would be larger than the `disk` setting"
 _LONG_PATH = 200
 """A path counts as one more entry for each this many characters, which bounds the baseline's memory."""
 
@@ -79,6 +81,7 @@ class Pull:
         self._next: list[str] = []
         self._listed_text = 0
         self._room: tuple[int, float] | None = None
+        self._free: float | None = None
 
     def run(self) -> None:
         """Raises `Garbled`. What was done until then stands, and is in `outcome`."""
@@ -154,9 +157,28 @@ class Pull:
             return self.outcome.protected if is_protected and path.endswith(".git") else []
         if is_protected:
             return self.outcome.protected
-        if change.kind == "link" and not rules.admits_link(path, change.to):
+        if change.kind == "link" and not self._admits_link(path, change.to):
             return self.outcome.links
         return None
+
+    def _admits_link(self, path: str, text: str) -> bool:
+        """A link that came earlier, and led nowhere, may pass through this one to anything in its folder."""
+        if not self._rules.admits_link(path, text):
+            return False
+        folder = self._rules.folder_behind(path, text)
+        return folder is None or not (self._rules.holds_a_rule(folder) or folder in self._with_ways_out)
+
+    @functools.cached_property
+    def _with_ways_out(self) -> set[str]:
+        """The folders above those links of the host's that may lead where the guest's may not."""
+        rules, baseline, found = self._rules, self._baseline, set[str]()
+        for path, entry in baseline.entries.items():
+            if entry.content.startswith("link:") and path not in baseline.from_guest:
+                with contextlib.suppress(OSError):
+                    text = os.readlink(rules.real(path))
+                    if not rules.admits_link(path, text) or rules.folder_behind(path, text) is not None:
+                        found.update(("", *ancestry(path)))
+        return found
 
     @contextlib.contextmanager
     def _trying(self, path: str) -> Iterator[None]:
@@ -172,23 +194,31 @@ class Pull:
             self._note_error(path, error.strerror or error)
 
     def _reserve(self, change: Change) -> None:
+        """This believes a file that says it has shrunk. `_write` counts what arrives."""
         entries, settings = self._baseline.entries, self._settings
         if self._room is None:
-            used = sum(entry.size for entry in entries.values())
-            self._room = (
-                copy.MOST_ENTRIES - sum(map(_weight, entries)),
-                (settings.disk or float("inf")) - used,
-            )
+            self._room = copy.MOST_ENTRIES - sum(map(_weight, entries)), self._free_bytes()
         count, size = self._room
         count -= sum(_weight(each) for each in ancestry(change.path) if each not in entries)
-        size -= change.size - (entries.get(change.path) or UNSURE).size
+        size -= self._growth(change)
         if count < 0:
             raise OSError(0, f"The workspace may hold {copy.MOST_ENTRIES:,} files")
         if size < 0:
-            raise OSError(0, "The workspace would be larger than the `disk` setting")
+            raise OSError(0, _TOO_LARGE)
         if settings.max_file_size is not None and change.size > settings.max_file_size:
             raise OSError(0, "It is larger than the `max_file_size` setting")
         self._room = count, size
+
+    def _free_bytes(self) -> float:
+        return (self._settings.disk or float("inf")) - sum(
+            each.size for each in self._baseline.entries.values()
+        )
+
+    def _size(self, path: str) -> int:
+        return self._baseline.entries.get(path, UNSURE).size
+
+    def _growth(self, change: Change) -> int:
+        return change.size - self._size(change.path)
 
     def _current(self, path: str, place: Place) -> Entry | None:
         now = self._baseline.current(path, place)
@@ -212,27 +242,32 @@ class Pull:
         was = self._baseline.entries[path]
         try:
             with self._tree.at(path) as place:
-                now = self._baseline.current(path, place)
-                if now is not None and (now.content != was.content or self._is_open(path)):
-                    self.outcome.not_deleted.append(path)
-                elif now is not None:
-                    self._to_trash(path, place, now)
+                seen, now = place.stamp(), self._baseline.current(path, place)
+                if now and now.content == was.content and self._gives_way(path, place, seen):
                     place.remove()
                     self.outcome.deleted += [] if now.content == FOLDER else [path]
+                elif now:
+                    self.outcome.not_deleted.append(path)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EEXIST):
                 raise
         self._baseline.drop(path)
 
-    def _to_trash(self, path: str, place: Place, now: Entry) -> None:
+    def _gives_way(self, path: str, place: Place, seen: Stamp | None) -> bool:
+        """Put the host's version in the trash. That can be slow, so see whether it was saved since `seen`."""
+        if seen is None or self._is_open(path):
+            return False
         try:
-            if now.content != FOLDER:
+            if seen != FOLDER_STAMP:
                 self._trash.keep(path, place, is_draft=path in self._baseline.from_guest)
         except OSError as error:
             raise OSError(0, f"The trash cannot take the host's version: {error.strerror}") from None
+        now = place.stamp() or seen
+        return now[:3] == seen[:3] and now[4] == seen[4]  # The trash's hard link moves the time of change.
 
     def _make_way(self, path: str, place: Place, content: str) -> bool:
         """Whether `content` is to be put there. Raises `_Conflict`."""
+        seen = place.stamp()
         now, was = self._current(path, place), self._baseline.entries.get(path)
         if now is None:
             return True
@@ -241,9 +276,8 @@ class Pull:
             return False
         if was is not None and was.content == content:
             return False
-        if was is None or was.content != now.content or self._is_open(path):
+        if was is None or was.content != now.content or not self._gives_way(path, place, seen):
             raise _Conflict(path)
-        self._to_trash(path, place, now)
         if FOLDER in (content, now.content):
             try:
                 place.remove()
@@ -269,6 +303,7 @@ class Pull:
     def _fetch(self, files: list[Change]) -> None:
         if not files:
             return
+        files.sort(key=lambda change: self._growth(change) >= 0)  # First those that make room.
         self._records.send(op="get")
         self._records.send_all({"path": change.path, "size": change.size} for change in files)
         for change in files:
@@ -286,6 +321,11 @@ class Pull:
         path, floor = change.path, self._settings.min_free_disk
         if floor and (free := shutil.disk_usage(self._rules.root).free) - change.size < min(floor, free // 2):
             raise OSError(0, "It would leave the disk less free space than the `min_free_disk` setting")
+        if self._free is None:
+            self._free = self._free_bytes()
+        if self._growth(change) > max(self._free, 0):
+            raise OSError(0, _TOO_LARGE)
+        before = self._size(path)
         with self._tree.at(path) as place, place.part() as part:
             old = place.stamp()
             if old and stat.S_ISREG(old[0]):  # It stays as private, or as shared, as it was.
@@ -293,10 +333,15 @@ class Pull:
                 part.write(arrival, old[0] & 0o666 | runs, arrival.mtime, umask=False)
             else:
                 part.write(arrival, arrival.mode, arrival.mtime)
+            if self._rules.would_hide(path, part.name):
+                self.outcome.protected.append(path)
+                self._answers.append({"path": path, "refused": True})
+                return
             if self._make_way(path, place, arrival.content):
                 part.move_to(place)
                 self._baseline.entries[path] = place.written(arrival.content, arrival.mtime)
                 self._baseline.from_guest.add(path)
+        self._free -= self._size(path) - before
         self._answers.append({"path": path})
 
     def _settle(self) -> None:

@@ -1,7 +1,7 @@
 """Where files go that a sandbox deleted or overwrote: `ROOT/SANDBOX/SYNC/PATH`.
 
-When it is full, versions that this sandbox wrote itself go first, then earlier sandboxes' folders, oldest first.
-So a cell cannot push out the user's own version of a file by rewriting it many times.
+Versions that this sandbox wrote itself are *drafts*, and only ever push out other drafts. So a cell cannot push
+out the user's own version of a file by rewriting it many times. Other sandboxes' folders have a bound of their own.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from pathlib import Path
 from ..guest.tree import Place, Reading
 
 MOST_DRAFT_BYTES = 1 << 30
+SHARED_BYTES = 10 << 30
 MOST_DAYS = 30
 
 _LEAST_SIZE = 32 << 10
@@ -34,10 +35,11 @@ class _Pile:
 
 
 class Trash:
-    def __init__(self, root: Path, limit: int) -> None:
+    def __init__(self, root: Path, limit: int | None) -> None:
+        """`limit` is for this sandbox's folder."""
         self.folder = root / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.sync = 0
-        self._limit = limit
+        self._limit = limit or SHARED_BYTES
         self._drafts, self._earlier, self._originals = _Pile(), _Pile(), _Pile()
         self._surveyed = False
 
@@ -75,11 +77,13 @@ class Trash:
                     self._earlier.add(folder, _size_of(folder))
 
     def _trim(self) -> None:
-        piles = (self._drafts, self._earlier, self._originals)
-        while self._drafts.size > MOST_DRAFT_BYTES and len(self._drafts.items) > 1:
-            self._evict(self._drafts)
-        while sum(pile.size for pile in piles) > self._limit:
-            self._evict(next(pile for pile in piles if pile.items))
+        drafts, earlier, originals = self._drafts, self._earlier, self._originals
+        while drafts.size > MOST_DRAFT_BYTES and len(drafts.items) > 1:
+            self._evict(drafts)
+        while drafts.size + originals.size > self._limit:
+            self._evict(drafts if drafts.items else originals)
+        while earlier.size + originals.size > max(self._limit, SHARED_BYTES):
+            self._evict(earlier)
 
     def _evict(self, pile: _Pile) -> None:
         path, size = pile.items.popleft()

@@ -14,6 +14,7 @@ from ..settings import Settings
 from ..text import format_size, one_line
 from . import names
 from .environment import is_conda, is_venv
+from .links import read_text
 from .lookout import climbs_late
 from .paths import below
 from .rules import Access, Rules, Share
@@ -111,6 +112,21 @@ class Copy:
             if real != self.root and (not target or self.access(target, os.path.isdir(real)) != Access.WRITE):
                 return False
         return True
+
+    def folder_behind(self, path: str, text: str) -> str | None:
+        """The folder that an admitted link leads to, if it leads to one."""
+        real = os.path.realpath(os.path.join(os.path.dirname(self.real(path)), text))
+        return self._relative(real) if os.path.isdir(real) else None
+
+    def holds_a_rule(self, folder: str) -> bool:
+        return fold(folder) in self._ways if folder else bool(self._ways)
+
+    def would_hide(self, path: str, draft: str) -> bool:
+        """Whether a writable `path` would be hidden if it held what the file `draft` beside it holds."""
+        above = path.rpartition("/")[0]
+        if not fold(path).endswith(".pem") or path in self._lifted or self._state(above, True).is_vouched_for:
+            return False
+        return "PRIVATE KEY" in read_text(os.path.join(self.real(above), draft))
 
     def _state(self, path: str, is_folder: bool) -> _State:
         if not path:

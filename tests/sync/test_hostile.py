@@ -74,9 +74,12 @@ def test_nothing_is_written_or_deleted_through_a_link(host, pair):
 
 def test_only_links_that_stay_inside_come_back(host, pair):
     link(host.folder / "old", host.outside)
+    link(host.folder / "here", ".")
     write(host.folder / "secret")
+    write(host.folder / "runs/3/file")
     both = pair(hide="secret", protect="build/lib")
-    good = {"a/up": "../file", "beside": "a/file", "here": "."}
+    before = contents(both.host)
+    good = {"a/up": "../file", "beside": "a/file", "latest": "runs/3"}
     bad = {"abs": str(host.folder), "out": "..", "a/out": "../../work", "late": "a/../x", "via": "old/x"}
     bad |= {"git": ".git/config", "hidden": "here/secret", "env": "a/.ENV", "build": "a"}
     for name, text in good.items():
@@ -86,8 +89,28 @@ def test_only_links_that_stay_inside_come_back(host, pair):
         link(both.guest / name, text)
     os.mkfifo(both.guest / "fifo")
     told = both.sync()
-    assert contents(both.host) == good | {"a": None, "old": str(host.outside), "secret": b"canary"}
+    assert contents(both.host) == good | before | {"a": None}
     assert all(name in told for name in bad)
+
+
+@pytest.mark.parametrize(("folder", "rest"), [(".", "a/old/x"), ("a", "old/x"), ("b", "secret")])
+def test_a_link_cannot_be_diverted_after_it_has_arrived(host, pair, folder, rest):
+    link(host.folder / "a/old", host.outside)
+    write(host.folder / "b/secret")
+    both = pair(hide="b/secret")
+    link(both.guest / "first", f"second/{rest}")
+    assert both.sync() == ""
+    link(both.guest / "second", folder)
+    assert "second" in both.sync()
+    assert os.path.realpath(both.host / "first") == str(both.host / "second" / rest)
+
+
+def test_a_new_file_that_is_hidden_for_what_it_holds_stays_in_the_sandbox(pair):
+    both = pair(expose="wanted.pem")
+    for name, text in (("new.pem", "PRIVATE KEY"), ("wanted.pem", "PRIVATE KEY"), ("ca.pem", "CERTIFICATE")):
+        write(both.guest / name, text)
+    assert "new.pem" in both.sync() and both.sync() == ""
+    assert set(contents(both.host)) == {"wanted.pem", "ca.pem"}
 
 
 NEW = (".git/config", "a/.envrc", ".VSCode/tasks.json", "a/.env", "a/id_rsa", "env/pyvenv.cfg", "bare/HEAD")
@@ -174,6 +197,24 @@ def test_size_is_bounded(host, pair, monkeypatch, setting):
     os.truncate(both.guest / "sparse", 3 << 20)
     both.after()
     assert (both.host / "sparse").stat().st_size == 3 << 20
+
+
+def test_a_file_that_only_says_it_has_shrunk_makes_no_room(host, pair):
+    write(host.folder / "large", "x" * 700_000)
+    both, data = pair(disk="1M"), (b"x" * 200_000,)
+    forge(both, [*[file("large", 200_000)] * 9, *(file(f"new-{n}", 200_000) for n in range(20))], data)
+    with pytest.raises(SandboxError, match="`disk`"):
+        both.after()
+    assert sum(map(len, contents(both.host).values())) == 1_000_000
+
+
+def test_a_file_that_has_shrunk_makes_room_at_once(host, pair):
+    write(host.folder / "large", "x" * 700_000)
+    both = pair(disk="1M")
+    write(both.guest / "large", "small")
+    write(both.guest / "sub/new", "x" * 700_000)
+    both.after()
+    assert contents(both.host) == contents(both.guest)
 
 
 def test_count_is_bounded(pair, monkeypatch):

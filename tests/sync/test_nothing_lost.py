@@ -9,6 +9,7 @@ import pytest
 
 from sandbox_kernels.errors import SandboxError
 from sandbox_kernels.guest import records, tree
+from sandbox_kernels.sync import trash
 from tests.sync.pairs import contents
 from tests.workspace.hosts import link, write
 
@@ -109,6 +110,28 @@ def test_the_open_notebook_is_never_overwritten_or_deleted(host, pair, session, 
     assert "Not deleted" in both.sync()
     assert [contents(both.host)[name] for name in ("open.ipynb", "other.ipynb")] == [b"canary", other]
     assert [path.read_text() for path in both.host.glob("open.sandbox-*")] == ["guest"]
+
+
+def test_an_open_notebook_behind_a_link_is_not_overwritten(host, pair):
+    link(host.folder / "open.ipynb", "sub/real.ipynb")
+    write(host.folder / "sub/real.ipynb")
+    both = pair(session="open.ipynb")
+    (both.guest / "open.ipynb").write_text("guest")
+    assert "open notebook" in both.sync() and (both.host / "open.ipynb").read_text() == "canary"
+
+
+@pytest.mark.parametrize("change", [os.unlink, lambda path: write(path, "guest")], ids=["deleted", "written"])
+def test_a_save_while_the_trash_is_at_work_is_kept(host, pair, monkeypatch, change):
+    def overtaken(*arguments, **keywords):
+        keep(*arguments, **keywords)
+        write(host.folder / "draft", "saved").rename(host.folder / "file")
+
+    write(host.folder / "file")
+    both, keep = pair(), trash.Trash.keep
+    monkeypatch.setattr(trash.Trash, "keep", overtaken)
+    change(both.guest / "file")
+    assert "file" in both.sync()
+    assert contents(both.host) == contents(both.guest) and (both.host / "file").read_text() == "saved"
 
 
 def test_names_that_differ_only_by_case(host, pair, monkeypatch):
@@ -230,6 +253,18 @@ def test_the_trash_is_bounded_and_churn_does_not_empty_it(host, pair):
     kept = both.in_trash()
     assert sum(map(len, kept)) <= 1 << 20 and recent.exists() and not stale.exists()
     assert {b"the user's", b"18" * 100_000} <= kept
+
+
+def test_a_small_sandbox_leaves_the_trash_of_others_until_that_is_full(host, pair, monkeypatch):
+    monkeypatch.setattr(trash, "SHARED_BYTES", 5 << 20)
+    write(host.folder / "file", "the user's")
+    both = pair(disk="1M")
+    older, newer = (write(both.trash / name / "1/file", "x" * (3 << 20)) for name in "01")
+    for text in ("first", "second"):
+        write(both.guest / "file", text)
+        both.sync()
+    assert newer.exists() and not older.exists()
+    assert {b"the user's", b"first"} <= both.in_trash()
 
 
 def test_a_full_sandbox_fails_the_cell_until_there_is_room(host, pair, monkeypatch):
