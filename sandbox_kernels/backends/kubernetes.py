@@ -49,7 +49,7 @@ class KubernetesBackend:
         options, name = dict(plan.options), f"sandbox-{launch.id}"
         given = template.load(options.get("pod_template"))
         manifest = pod.manifest(plan, name, given, time.time() + launch.deadline - time.monotonic())
-        api = _connect(namespace=options.get("namespace"))
+        api = _connect(launch.folder, namespace=options.get("namespace"))
         if options["pod_network"] == "blocked":
             policies.check(api.network_policies(), manifest["metadata"]["labels"], api.namespace)
         _collect(api)
@@ -66,17 +66,18 @@ class KubernetesBackend:
         """It tries once. The pod ends by itself and is collected, so a cluster that is gone delays no more starts."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, SandboxError):
             note = json.loads((folder / _NOTE).read_text("utf-8"))
-            _try_to_remove(_connect(**note["address"]), note["name"], folder)
+            _try_to_remove(_connect(folder, **note["address"]), note["name"], folder)
 
 
-def _connect(**address: str | None) -> Api:
+def _connect(folder: Path, **address: str | None) -> Api:
+    """The client reuses its files within a process, so they go above a launch's `folder`, in the gateway's."""
     try:
         from .kube.api import Api
     except ImportError as error:
         raise SandboxStartError(
             f"The Kubernetes client is missing ({error}). Install it with: pip install 'sandbox-kernels[kubernetes]'"
         ) from None
-    return Api(**address)
+    return Api(folder.parent, **address)
 
 
 def _try_to_remove(api: Api, name: str, folder: Path) -> None:

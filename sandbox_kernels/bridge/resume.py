@@ -5,6 +5,7 @@ A frame is a kind, an offset into the sender's or receiver's stream, and a numbe
 DATA  `number` bytes follow, which start at `offset`
 ACK   all before `offset` has been passed on. It is also the sign of life that renews the lease
 END   the sender's stream ends at `offset`, and `number` is its exit status
+NOTE  `offset` is the holder's latest challenge, or the host's `answer` to it
 
 A sender keeps what is not acknowledged, at most `WINDOW` bytes, and sends it again on a new connection. The
 receiver drops what it already has. So a receiver can always read, and hears signs of life while its reader is slow.
@@ -18,13 +19,15 @@ import struct
 WINDOW = 2 << 20
 LEASE = 45.0
 """Seconds without a word from the other end, after which both ends give up."""
+PROVEN_LEASE = 75.0
+"""Seconds that a pod lives after the last challenge that the host answered. A cell can forge any other word."""
 PULSE = 4.0
 """Seconds between signs of life."""
 KNOCK = struct.Struct(">Q32s")
 """The host's first bytes on a connection: a number that rises, and `proof` of it."""
 
 _HEADER = struct.Struct(">BQI")
-_DATA, _ACK, _END = 1, 2, 3
+_DATA, _ACK, _END, _NOTE = 1, 2, 3, 4
 _LARGEST = 1 << 16
 
 
@@ -37,6 +40,10 @@ def proof(key: bytes, number: int) -> bytes:
     return hmac.digest(key, b"%d" % number, "sha256")
 
 
+def answer(key: bytes, challenge: int) -> int:
+    return int.from_bytes(hmac.digest(key, b"lease %d" % challenge, "sha256")[:8], "big")
+
+
 class Resumable:
     def __init__(self) -> None:
         self.arrived = bytearray()
@@ -45,6 +52,8 @@ class Resumable:
         """Set when nothing more will be added to `arrived`."""
         self.status: int | None = None
         """Set it to end this side's stream."""
+        self.note = self.their_note = 0
+        """A number for the other end, and the last from it. It is sent when it changes, and on each connection."""
         self._kept = bytearray()
         self._kept_from = self._taken = 0
         self.reconnected()
@@ -54,6 +63,7 @@ class Resumable:
         self._sent = self._kept_from
         self._told: int | None = None
         self._end_sent = False
+        self._noted = 0
 
     @property
     def room(self) -> int:
@@ -76,6 +86,9 @@ class Resumable:
         if self._told is None or self._taken - self._told >= WINDOW // 8:
             self._told = self._taken
             frames += _HEADER.pack(_ACK, self._taken, 0)
+        if self.note != self._noted:
+            self._noted = self.note
+            frames += _HEADER.pack(_NOTE, self.note, 0)
         start = self._sent - self._kept_from
         if data := self._kept[start : start + _LARGEST]:
             frames += _HEADER.pack(_DATA, self._sent, len(data)) + data
@@ -103,6 +116,8 @@ class Resumable:
                 self._kept_from, self._sent = offset, max(self._sent, offset)
             elif kind == _END and offset == received and number < 256:
                 self.their_status = number
+            elif kind == _NOTE:
+                self.their_note = offset
             else:
                 raise ResumeError("a frame that does not fit its stream")
             del self._unparsed[:end]

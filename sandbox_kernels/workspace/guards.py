@@ -53,14 +53,15 @@ def guard_jupyter(rules: Rules, places: Places) -> None:
 
 
 def guard_own_files(rules: Rules, settings: Settings, private: Sequence[str]) -> None:
-    """What this package obeys or keeps. No setting lifts these."""
+    """What this package obeys or keeps. No setting lifts these, except where said."""
     folders = (locations.runtime_dir(), locations.cache_dir())
     for folder in (*folders, locations.ceiling_file().parent, locations.default_audit_log().parent):
         rules.reserve(str(folder), Access.HIDDEN, firm=True)
     rules.reserve(str(locations.settings_file()), Access.HIDDEN, firm=True, folder=False)
-    if settings.backend == "kubernetes":  # A kubeconfig can name a program to run.
-        for file in filter(None, (settings.pod_template, *split_path(os.environ.get("KUBECONFIG", "")))):
-            rules.guard(file, Access.HIDDEN, firm=True)
+    # A kubeconfig can name a program, which the next start of a pod runs. Other backends can `expose` it.
+    for name in filter(None, (settings.pod_template, *os.environ.get("KUBECONFIG", "").split(os.pathsep))):
+        if os.path.isfile(file := os.path.abspath(os.path.expanduser(name))) or not os.path.exists(file):
+            rules.guard(file, Access.HIDDEN, firm=settings.backend == "kubernetes")
     mounted = {mount.source for mount in settings.mounts}
     for path in map(os.path.abspath, filter(None, private)):
         # A wrapped kernel may need the files beside its kernel.json.

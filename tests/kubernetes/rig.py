@@ -4,6 +4,7 @@ No packaged network plugin enforces a NetworkPolicy. A stand-in takes the route 
 and leaves other namespaces open, as on a cluster that ignores policies.
 """
 
+import base64
 import contextlib
 import ctypes
 import io
@@ -149,7 +150,9 @@ class Cluster(contextlib.ExitStack):
     def _write_kubeconfig(self, file, user, port):
         server = {
             "server": f"https://127.0.0.1:{port}",
-            "certificate-authority": str(self.folder / "server.crt"),
+            "certificate-authority-data": base64.b64encode(
+                (self.folder / "server.crt").read_bytes()
+            ).decode(),
         }
         config = {
             "apiVersion": "v1",
@@ -171,6 +174,16 @@ class Cluster(contextlib.ExitStack):
         port = (door or self.door).port
         self._write_kubeconfig(file := self.folder / f"{user}-{port}.json", user, port)
         return {"KUBECONFIG": str(file), "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+
+    def service_account(self, folder):
+        """Write what a pod with the shipped role finds under /var/run/secrets. Gives its variables."""
+        self.create(NAMESPACE, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "hub"}})
+        request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
+        issued = self.call("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/hub/token", request)
+        (folder / "token").write_text(issued["status"]["token"])
+        (folder / "namespace").write_text(NAMESPACE)
+        shutil.copy(self.folder / "server.crt", folder / "ca.crt")
+        return {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(self.door.port)}
 
     def call(self, method, path, body=None, read=json.load):
         """As the administrator. None if there is no such thing."""
@@ -206,7 +219,7 @@ class Cluster(contextlib.ExitStack):
             "kind": "RoleBinding",
             "metadata": {"name": "user"},
             "roleRef": {"kind": "Role", "name": "sandbox-kernels"},
-            "subjects": [{"kind": "User", "name": "user"}],
+            "subjects": [{"kind": "User", "name": "user"}, {"kind": "ServiceAccount", "name": "hub"}],
         }
         for thing in (*yaml.safe_load_all(MANIFEST.read_text()), binding):
             if thing["kind"] not in without:

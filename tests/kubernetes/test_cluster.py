@@ -3,16 +3,21 @@
 import contextlib
 import dataclasses
 import json
+import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from kubernetes.config import incluster_config
 
 from sandbox_kernels import SandboxStartError
-from sandbox_kernels.bridge.resume import LEASE
+from sandbox_kernels.backends.kube import api
+from sandbox_kernels.bridge.resume import LEASE, PROVEN_LEASE
 from tests.cli.terminal import Terminal
 from tests.kubernetes import rig
 from tests.support.kernel import Kernel, eventually
@@ -25,9 +30,22 @@ REACHES_API_SERVER = "import socket\nsocket.socket().connect_ex(('10.211.0.1', 4
 OWNER = """
 import json, sys
 from sandbox_kernels import Sandbox
-with Sandbox(**json.loads(sys.argv[1])) as box:
-    print(box.run("6 * 7").result, flush=True)
-    box.run("import time; time.sleep(600)")
+with Sandbox(**json.loads(sys.argv[1]), policy="off") as box:
+    cell = box.run(sys.argv[2])
+    print(cell.result or cell.error, flush=True)
+    box.run("time.sleep(600)")
+"""
+# It opens the exec stream's two pipes, and writes empty DATA frames for three minutes.
+FORGES_SIGNS_OF_LIFE = """
+import os, psutil, threading, time
+(door,) = [each.pid for each in psutil.process_iter() if each.ppid() == 0 and each.pid != 1]
+to_holder, from_holder = open(f'/proc/{door}/fd/0', 'wb', 0), open(f'/proc/{door}/fd/1', 'rb', 0)
+def forge():
+    for _ in range(18):
+        time.sleep(10)
+        to_holder.write(bytes([1] + [0] * 12))
+threading.Thread(target=forge).start()
+True
 """
 
 
@@ -47,32 +65,39 @@ def refusal(workspace, target, **keywords):
     return str(caught.value)
 
 
+def seconds_until_they_end(cluster, names, stop):
+    began, ended = time.monotonic(), {}
+    while len(ended) < len(names) and not stop.wait(1) and time.monotonic() < began + 90:
+        running = {name for name, pod in cluster.pods().items() if pod["status"]["phase"] == "Running"}
+        ended = dict.fromkeys(set(names) - running, time.monotonic() - began) | ended
+    return ended
+
+
 @pytest.fixture(scope="module")
 def long_waits(cluster, kubernetes_backend, tmp_path_factory):
     """Two leases that run out while other tests work: a killed owner's, and one behind an outage."""
-    target = kubernetes_backend
-    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        door = cluster.new_door()
+    target, before, door = kubernetes_backend, cluster.pods(), cluster.new_door()
+    with contextlib.ExitStack() as stack:
+        # A runtime folder of its own, so that no later start finds its notes.
+        env = os.environ | target.environ | {"JUPYTER_RUNTIME_DIR": str(tmp_path_factory.mktemp("lost"))}
+        argv = [sys.executable, "-P", "-c", OWNER, json.dumps(target.settings), FORGES_SIGNS_OF_LIFE]
+        owner = stack.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE, env=env))
+        stack.callback(owner.kill)
         cut_off = dataclasses.replace(target, environ=cluster.environ(door=door))
         kernel = stack.enter_context(Kernel(tmp_path_factory.mktemp("outage"), cut_off, policy="off"))
-        request, before = asleep(kernel), cluster.pods()
-        for name, value in target.environ.items():
-            patch.setenv(name, value)
-        # A runtime folder of its own, so that no later start finds its notes.
-        patch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path_factory.mktemp("lost")))
-        argv = [sys.executable, "-P", "-c", OWNER, json.dumps(target.settings)]
-        owner = stack.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE))
-        stack.callback(owner.kill)
-        patch.undo()
-        assert owner.stdout.readline() == b"42\n"
-        (orphan,) = cluster.pods().keys() - before.keys()
+        name, request = pod_name(kernel), asleep(kernel)
+        assert owner.stdout.readline() == b"True\n"
+        (orphan,) = cluster.pods().keys() - {*before, name}
         family = [psutil.Process(owner.pid), *psutil.Process(owner.pid).children(recursive=True)]
         for step in ("suspend", "kill"):  # As when a machine loses power: nothing gets to clear up.
             for process in family:
                 getattr(process, step)()
         door.is_open = False
         door.cut()
-        yield SimpleNamespace(kernel=kernel, request=request, orphan=orphan, began=time.monotonic())
+        watcher = stack.enter_context(ThreadPoolExecutor())
+        stack.callback((stop := threading.Event()).set)
+        ended = watcher.submit(seconds_until_they_end, cluster, (orphan, name), stop)
+        yield SimpleNamespace(kernel=kernel, request=request, name=name, orphan=orphan, ended=ended)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +105,11 @@ def kernel(cluster, kubernetes_backend, tmp_path_factory):
     """It has a door of its own, so that its streams can be counted and cut."""
     door = cluster.new_door()
     target = dataclasses.replace(kubernetes_backend, environ=cluster.environ(door=door))
-    with Kernel(tmp_path_factory.mktemp("pod"), target, policy="off", memory="1G", cpus=1) as started:
-        started.door = door
+    temporary = tmp_path_factory.mktemp("temporary")
+    settings = {"policy": "off", "memory": "1G", "cpus": 1, "environ": {"TMPDIR": str(temporary)}}
+    with Kernel(tmp_path_factory.mktemp("pod"), target, **settings) as started:
+        started.door, started.temporary, started.pod = door, temporary, pod_name(started)
+        started.connections, started.began = door.connections, time.monotonic()
         yield started
 
 
@@ -92,7 +120,7 @@ def test_a_pod_outlasts_its_owner_at_first(cluster, long_waits):
 
 
 def test_the_pod_has_our_limits_and_nothing_of_the_clusters(cluster, kernel):
-    resources = cluster.pods()[pod_name(kernel)]["spec"]["containers"][0]["resources"]
+    resources = cluster.pods()[kernel.pod]["spec"]["containers"][0]["resources"]
     assert resources == {
         "limits": {"cpu": "1", "memory": str(1 << 30)},
         "requests": {"cpu": "10m", "memory": "32Mi"},
@@ -104,6 +132,17 @@ def test_the_pod_has_our_limits_and_nothing_of_the_clusters(cluster, kernel):
     assert kernel.value("[line for line in open('/proc/mounts') if 'serviceaccount' in line]") == []
     assert kernel.value("os.access('/var/cache/ldconfig/termination-log', os.W_OK)") is False
     assert kernel.value(REACHES_API_SERVER) is False
+
+
+def test_a_setuid_bit_gives_nothing_and_does_not_come_back(kernel):
+    status = kernel.value("open('/proc/self/status').read()")
+    assert "NoNewPrivs:\t1" in status and "Seccomp:\t2" in status
+    kernel.run("import os; open('tool', 'w').close(); os.chmod('tool', 0o6755)")
+    assert (kernel.folder / "tool").stat().st_mode & 0o7100 == 0o100
+
+
+def test_the_kubeconfigs_keys_are_not_left_among_temporary_files(kernel):
+    assert [file for file in kernel.temporary.rglob("*") if file.is_file()] == []
 
 
 def test_a_cell_cannot_take_over_the_link(kernel):
@@ -123,17 +162,6 @@ len(answer)
     assert kernel.door.connections == before
 
 
-def test_cut_streams_lose_and_repeat_nothing(kernel):
-    before = kernel.door.connections
-    request = kernel.send("for n in range(400): print(f'{n:05}' * 10_000, flush=True)")
-    for number in (20, 150, 300):
-        kernel.printed(request, f"{number:05}" * 3)
-        kernel.door.cut()
-    is_whole = kernel.collect(request).stdout == "".join(f"{n:05}" * 10_000 + "\n" for n in range(400))
-    assert is_whole and kernel.value("n") == 399
-    assert kernel.door.connections > before
-
-
 def test_20_notebooks_run_five_at_a_time_and_their_files_come_back(cluster, kubernetes_backend, tmp_path):
     before = cluster.pods()
     with Terminal(tmp_path) as terminal:
@@ -147,50 +175,6 @@ def test_20_notebooks_run_five_at_a_time_and_their_files_come_back(cluster, kube
         str(n**2) for n in range(20)
     ]
     assert cluster.pods().keys() <= before.keys()
-
-
-def test_a_killed_owners_pod_ends_within_90_s_and_is_collected(
-    cluster, long_waits, kubernetes_backend, workspace
-):
-    def phase():
-        time.sleep(0.5)  # Each look is a request.
-        return cluster.pods().get(long_waits.orphan, {}).get("status", {}).get("phase")
-
-    assert eventually(lambda: phase() != "Running", long_waits.began + 90 - time.monotonic())
-    assert "cannot pull the image" in refusal(workspace, kubernetes_backend, image="127.0.0.1:1/missing:1")
-    assert phase() is None
-
-
-def test_an_outage_longer_than_the_lease_ends_the_cell(long_waits):
-    result = long_waits.kernel.collect(long_waits.request)
-    assert (result.ename, f"lease of {LEASE:g} s" in result.evalue) == ("SandboxDied", True)
-
-
-def test_restarting_the_api_server_mid_cell_loses_nothing(cluster, kernel):
-    count = """
-import itertools, time
-try:
-    for n in itertools.count():
-        print(n, flush=True)
-        time.sleep(0.2)
-except KeyboardInterrupt:
-    open('after', 'w').write('kept')
-"""
-    kernel.printed(request := kernel.send(count), "1")
-    before = kernel.door.connections
-    cluster.restart_api_server()
-    kernel.manager.interrupt_kernel()
-    result = kernel.collect(request)
-    assert result.status == "ok" and kernel.door.connections > before
-    assert result.stdout.split() == [str(n) for n in range(kernel.value("n") + 1)]
-    assert (kernel.folder / "after").read_text() == "kept"
-
-
-def test_deleting_the_pod_mid_cell_gives_sandbox_died(cluster, kernel):
-    name, request = pod_name(kernel), asleep(kernel)
-    cluster.call("DELETE", f"{PODS}/{name}")
-    result = kernel.collect(request)
-    assert (result.ename, f"{name} was deleted" in result.evalue) == ("SandboxDied", True)
 
 
 def test_an_open_network_is_refused_unless_accepted_and_an_eviction_is_named(
@@ -235,3 +219,78 @@ def test_each_refusal_has_its_own_words_and_leaves_no_pod(cluster, kubernetes_ba
         lambda: cluster.call("GET", f"/api/v1/namespaces/{namespace}/resourcequotas/q")["status"]
     )
     assert "quota has no room" in said(namespace=namespace, pod_network="any")
+
+
+def test_in_cluster_credentials_call_and_stream(cluster, kernel, tmp_path, monkeypatch):
+    for name, value in (cluster.environ() | cluster.service_account(tmp_path)).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("KUBECONFIG")
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(tmp_path / "ca.crt"))
+    monkeypatch.setattr(api, "_OWN_NAMESPACE", tmp_path / "namespace")
+    inside, name = api.Api(tmp_path, None), kernel.pod
+    assert inside.read(name)["metadata"]["namespace"] == rig.NAMESPACE
+    opened = inside.execute(name, "kernel", ["echo", "hello"])
+    try:
+        assert b"\1hello\n" in iter(opened.recv, "")
+    finally:
+        opened.shutdown()
+
+
+def test_a_killed_owners_pod_ends_within_90_s_and_is_collected(
+    cluster, long_waits, kubernetes_backend, workspace
+):
+    """Its cell forges signs of life. That it outlasts the other pod shows that they arrive."""
+    ended = long_waits.ended.result()
+    assert ended[long_waits.name] + 10 < ended[long_waits.orphan] < 90
+    assert "cannot pull the image" in refusal(workspace, kubernetes_backend, image="127.0.0.1:1/missing:1")
+    assert long_waits.orphan not in cluster.pods()
+
+
+def test_an_outage_longer_than_the_lease_ends_the_cell(long_waits):
+    result = long_waits.kernel.collect(long_waits.request)
+    assert (result.ename, f"lease of {LEASE:g} s" in result.evalue) == ("SandboxDied", True)
+
+
+def test_an_idle_stream_stays_open(kernel):
+    """Its first stream outlives both leases. The other tests have taken up that time."""
+    time.sleep(max(0, kernel.began + PROVEN_LEASE + 1 - time.monotonic()))
+    assert kernel.value("6 * 7") == 42 and kernel.door.connections == kernel.connections
+
+
+def test_cut_streams_lose_and_repeat_nothing(kernel):
+    before = kernel.door.connections
+    request = kernel.send("for n in range(400): print(f'{n:05}' * 10_000, flush=True)")
+    for number in (20, 150, 300):
+        kernel.printed(request, f"{number:05}" * 3)
+        kernel.door.cut()
+    is_whole = kernel.collect(request).stdout == "".join(f"{n:05}" * 10_000 + "\n" for n in range(400))
+    assert is_whole and kernel.value("n") == 399
+    assert kernel.door.connections > before
+
+
+def test_restarting_the_api_server_mid_cell_loses_nothing(cluster, kernel):
+    count = """
+import itertools, time
+try:
+    for n in itertools.count():
+        print(n, flush=True)
+        time.sleep(0.2)
+except KeyboardInterrupt:
+    open('after', 'w').write('kept')
+"""
+    kernel.printed(request := kernel.send(count), "1")
+    before = kernel.door.connections
+    cluster.restart_api_server()
+    kernel.manager.interrupt_kernel()
+    result = kernel.collect(request)
+    assert result.status == "ok" and kernel.door.connections > before
+    assert result.stdout.split() == [str(n) for n in range(kernel.value("n") + 1)]
+    assert (kernel.folder / "after").read_text() == "kept"
+
+
+def test_deleting_the_pod_mid_cell_gives_sandbox_died(cluster, kernel):
+    name, request = kernel.pod, asleep(kernel)
+    cluster.call("DELETE", f"{PODS}/{name}")
+    result = kernel.collect(request)
+    assert (result.ename, f"{name} was deleted" in result.evalue) == ("SandboxDied", True)

@@ -1,5 +1,7 @@
 """What is decided without a cluster."""
 
+import os
+
 import pytest
 
 from sandbox_kernels import SandboxError, SandboxStartError, SettingsError, settings, workspace
@@ -58,6 +60,10 @@ spec:
         ("spec: {containers: kernel}", "must be a list"),
         ("- a", "manifest"),
         ("spec: {", "`pod_template`"),
+        (
+            "spec: {tolerations: [&a0 x" + "".join(f", &a{n + 1} [*a{n}, *a{n}]" for n in range(18)) + "]}",
+            "aliases",
+        ),
     ],
 )
 def test_a_bad_template_is_refused(tmp_path, text, words):
@@ -65,11 +71,23 @@ def test_a_bad_template_is_refused(tmp_path, text, words):
         load(tmp_path, text)
 
 
-def test_the_template_and_the_kubeconfig_stay_out_of_the_copy(tmp_path, monkeypatch):
-    for name in ("pod.yaml", "credentials", "ordinary"):
+@pytest.mark.parametrize("backend", ["kubernetes", "docker"])
+def test_the_template_and_the_kubeconfig_stay_out_of_the_copy(tmp_path, monkeypatch, backend):
+    for name in ("pod.yaml", "credentials", "relative", "ordinary"):
         (tmp_path / name).touch()
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "credentials"))
-    assert list(prepare(tmp_path, pod_template="pod.yaml").copy.scan().found) == ["ordinary"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join((str(tmp_path / "credentials"), "relative")))
+    assert list(prepare(tmp_path, pod_template="pod.yaml", backend=backend).copy.scan().found) == ["ordinary"]
+
+
+def test_a_pull_that_only_waits_its_turn_is_waited_for():
+    def why(message):
+        state = {"waiting": {"reason": "ErrImagePull", "message": message}}
+        return trouble.why_waiting({"status": {"containerStatuses": [{"name": "kernel", "state": state}]}})
+
+    assert "at once" in why("pull QPS exceeded")
+    with pytest.raises(SandboxStartError, match="cannot pull"):
+        why("not found")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +129,12 @@ def test_endings_that_the_test_cluster_cannot_cause():
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [({"image": None}, "`image` setting"), ({"workspace_mode": "rw"}, "cannot mount"), ({}, "KUBECONFIG")],
+    [
+        ({"image": None}, "`image` setting"),
+        ({"workspace_mode": "rw"}, "cannot mount"),
+        ({"mounts": ["/usr/share:/data"]}, "cannot mount"),
+        ({}, "KUBECONFIG"),
+    ],
 )
 def test_a_start_that_cannot_work_says_why(tmp_path, given, words):
     with pytest.raises(SandboxError, match=words), Kernel(tmp_path, **POD | given):

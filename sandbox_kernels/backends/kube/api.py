@@ -27,18 +27,21 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Api:
-    """Methods raise `ApiError`. `Api(**api.address)` leads to the same place, whatever context is current by then."""
+    """Methods raise `ApiError`. `api.address` leads to the same place, whatever context is current by then."""
 
     def __init__(
-        self, namespace: str | None, kubeconfig: str | None = None, context: str | None = None
+        self, private: Path, namespace: str | None, kubeconfig: str | None = None, context: str | None = None
     ) -> None:
+        """The client writes a kubeconfig's embedded keys to files in `private`. The caller removes that."""
         settings = client.Configuration()
         kubeconfig = _find_kubeconfig() if kubeconfig is None else kubeconfig
         try:
             if kubeconfig:
                 current = {} if context else config.list_kube_config_contexts(kubeconfig)[1]
                 context = context or current["name"]
-                config.load_kube_config(kubeconfig, context, settings, persist_config=False)
+                config.load_kube_config(
+                    kubeconfig, context, settings, persist_config=False, temp_file_path=str(private)
+                )
                 namespace = namespace or current["context"].get("namespace") or "default"
             else:
                 config.load_incluster_config(settings)
@@ -132,7 +135,8 @@ class Api:
 def _find_kubeconfig() -> str:
     """Empty means this pod's own credentials. A KUBECONFIG that is set is never passed over."""
     if named := os.environ.get("KUBECONFIG"):
-        return named
+        files = filter(None, named.split(os.pathsep))  # Whoever clears up works in another folder.
+        return os.pathsep.join(os.path.abspath(os.path.expanduser(file)) for file in files) or named
     usual = os.path.expanduser("~/.kube/config")
     return "" if "KUBERNETES_SERVICE_HOST" in os.environ and not os.path.exists(usual) else usual
 

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ...bridge.resume import KNOCK, PULSE, Resumable, proof
+from ...bridge.resume import KNOCK, PULSE, Resumable, answer, proof
 
 if TYPE_CHECKING:
     from .stream import ExecStream
@@ -75,6 +75,7 @@ class Relay:
             self.link.feed(data)
             self.heard, self.is_established = time.monotonic(), True
             answered.set()
+        self.link.note = answer(self._key, self.link.their_note)
 
     def _serve_gateway(self) -> None:
         link = self.link

@@ -51,10 +51,19 @@ def load(path: str | None) -> Json:
         _check(template, _SHAPE, "")
         if len(template.get("spec", {}).get("containers", ())) > 1:
             raise ValueError("it may have only one container, the kernel's")
-        return dict(json.loads(json.dumps(template, default=str)))
+        return _as_json(template)
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         why = error.strerror if isinstance(error, OSError) else one_line(str(error), 600)
         raise SettingsError(f"Cannot use {one_line(path)} (the `pod_template` setting): {why}.") from None
+
+
+def _as_json(template: Json) -> Json:
+    text = bytearray()
+    for piece in json.JSONEncoder(default=str).iterencode(template):
+        text += piece.encode()
+        if len(text) > _LARGEST:
+            raise ValueError("it is larger than 256K once its aliases are filled in")
+    return dict(json.loads(text))
 
 
 def _check(value: object, shape: Any, place: str) -> None:

@@ -57,6 +57,8 @@ def why_waiting(pod: Json) -> str:
     """For a pod that may yet start. Raises `SandboxStartError` for one that will not."""
     waiting = state(pod).get("waiting", {})
     reason, said = waiting.get("reason", "Pending"), one_line(waiting.get("message", ""), 600).rstrip(".")
+    if reason in _IMAGE and "QPS exceeded" in said:  # Many pods at once. The kubelet tries again.
+        return "The node limits how many images it pulls at once."
     if reason in _IMAGE:
         raise SandboxStartError(
             f"The cluster cannot pull the image ({reason}): {said}. Check the `image` setting, and "

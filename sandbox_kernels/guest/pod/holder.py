@@ -1,6 +1,8 @@
 """A pod's first process. It runs the agent, keeps its link across exec streams, and ends the pod with the lease.
 
 Cells share its uid. As the first process it gets only the signals that it handles, and it cannot be traced.
+But a cell can write to an exec stream's input, or make it block. So an alarm ends the pod too, and only the
+host's answer to a fresh challenge puts that off.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import socket
 import sys
 import time
 
-from ...bridge.resume import KNOCK, LEASE, PULSE, Resumable, proof
+from ...bridge.resume import KNOCK, LEASE, PROVEN_LEASE, PULSE, Resumable, answer, proof
 
 NETWORK_OPEN = 77
 """The exit status when the pod is not shown to be cut off."""
@@ -32,6 +34,8 @@ def main(boot: str, network: str) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+    signal.signal(signal.SIGALRM, lambda number, frame: os._exit(0))
+    signal.setitimer(signal.ITIMER_REAL, PROVEN_LEASE)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("\0sandbox-holder")
     listener.listen()
@@ -96,6 +100,7 @@ class _Holder:
         self._key = b""
         self._number = 0
         self._heard = self._pulsed = time.monotonic()
+        self._asked: float | None = None
         self._agent, theirs = socket.socketpair()
         self._agent.setblocking(False)
         self._agent_speaks = True
@@ -113,10 +118,20 @@ class _Holder:
             if now >= self._pulsed + PULSE:
                 self._pulsed = now
                 self._link.pulse()
+                self._challenge(now)
             if not self._agent_speaks:
                 self._link.status = self._status
             self._step()
         return self._status or 0
+
+    def _challenge(self, now: float) -> None:
+        """An answer counts from when it was asked for, so a cell gains nothing by holding it back."""
+        link = self._link
+        if self._asked is not None:
+            if not self._key or link.their_note != answer(self._key, link.note):
+                return
+            signal.setitimer(signal.ITIMER_REAL, max(self._asked + PROVEN_LEASE - now, 0.001))
+        link.note, self._asked = int.from_bytes(os.urandom(8), "big"), now
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -174,7 +189,7 @@ class _Holder:
             self._stream = None
 
     def _hear_out(self, caller: _Stream) -> None:
-        """The first knock brings the key, before any cell has run. So a cell cannot renew the lease."""
+        """The first knock brings the key, before any cell has run."""
         with contextlib.suppress(OSError):
             caller.introduce()
             if len(caller.knock) < KNOCK.size:
