@@ -58,8 +58,9 @@ serve() {
 etcd --data-dir=/var/lib/etcd --unsafe-no-fsync </dev/null >etcd.log 2>&1 &
 containerd --config=containerd.toml </dev/null >containerd.log 2>&1 &
 serve
-ctr --address="$here/containerd.sock" --connect-timeout=60s --namespace=k8s.io images import "$1" >import.log 2>&1 ||
-  { sleep 2; ctr --address="$here/containerd.sock" --namespace=k8s.io images import "$1" >import.log 2>&1; }
+load() { ctr --address="$here/containerd.sock" --connect-timeout=60s --namespace=k8s.io images import "$1"; }
+{ load "$1" || { sleep 2; load "$1"; }; } </dev/null >import.log 2>&1 &
+loading=$!
 until curl --silent --fail --noproxy '*' --cacert server.crt https://127.0.0.1/readyz >/dev/null; do sleep 0.3; done
 common=(--kubeconfig=inside.json --leader-elect=false --secure-port=0)
 kube-scheduler "${common[@]}" </dev/null >scheduler.log 2>&1 &
@@ -67,6 +68,8 @@ kube-controller-manager "${common[@]}" --controllers=serviceaccount,resourcequot
   </dev/null >controllers.log 2>&1 &
 kubelet --config=kubelet.json --kubeconfig=inside.json --hostname-override=node --node-ip=10.210.0.1 \
   </dev/null >kubelet.log 2>&1 &
+wait "$loading"
+rm "$1"
 echo started
 
 while read -r _; do

@@ -142,6 +142,7 @@ def test_a_setuid_bit_gives_nothing_and_does_not_come_back(kernel):
 
 
 def test_the_kubeconfigs_keys_are_not_left_among_temporary_files(kernel):
+    """They lie in the gateway's folder, which is cleared even after SIGKILL."""
     assert [file for file in kernel.temporary.rglob("*") if file.is_file()] == []
 
 

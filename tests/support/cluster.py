@@ -1,4 +1,4 @@
-"""Fixtures for a private Kubernetes cluster. It starts when a test first asks for it."""
+"""Fixtures for a private Kubernetes cluster. It runs from the first test that asks for it to the last."""
 
 import contextlib
 
@@ -11,9 +11,26 @@ from tests.support.targets import Target
 # So that many kernels fit on a small node.
 SMALL_REQUESTS = "spec: {containers: [{resources: {requests: {cpu: 10m, memory: 32Mi}}}]}"
 
+_RUNNING = pytest.StashKey()
+
+
+def _needs_it(item):
+    return any(mark.args == ("kubernetes",) for mark in item.iter_markers("xdist_group"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Even an idle cluster takes processor time from the tests that follow."""
+    try:
+        return (yield)
+    finally:
+        running = item.config.stash.get(_RUNNING, None)
+        if running and _needs_it(item) and item is next(filter(_needs_it, reversed(item.session.items))):
+            running.close()
+
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     from tests.kubernetes import rig
 
     rig.check_programs()
@@ -21,6 +38,7 @@ def cluster():
     with contextlib.ExitStack() as builder:
         archive = images.archive(lambda: builder.enter_context(PrivateDocker()), "python")
     with rig.Cluster(archive) as started:
+        request.config.stash[_RUNNING] = started
         yield started
 
 
