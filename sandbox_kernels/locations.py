@@ -47,6 +47,11 @@ def stamps(files: Iterable[str]) -> list[int | None]:
     return found
 
 
+def changed_since(files: Iterable[str], time_ns: int) -> bool:
+    """Whether one has changed since that `time.time_ns()`, or is gone."""
+    return any(stamp is None or stamp >= time_ns for stamp in stamps(files))
+
+
 def package_stamps() -> list[int | None]:
     """They differ once a package has been installed in this environment, upgraded or removed."""
     return stamps([sys.executable, *site.getsitepackages(), site.getusersitepackages()])

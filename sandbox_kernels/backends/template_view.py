@@ -11,7 +11,9 @@ from ..plan import Mount, Plan
 
 
 def for_template(plan: Plan, sandbox: Confinement) -> Confinement | None:
-    """None if the kernel imports from a place that this sandbox can write to."""
+    """None if an import could read what only this sandbox has: a place that it can write to, or a dotfile."""
+    if any(name.startswith(".") for name, _ in plan.home_links):
+        return None
     places = {os.path.realpath(each) for each in (sys.prefix, sys.base_prefix, sys.executable, *sys.path)}
     writable = [mount.source or mount.target for mount in plan.mounts if mount.kind in ("rw", "scratch")]
     for place in filter(os.path.exists, places):
@@ -29,9 +31,8 @@ def for_template(plan: Plan, sandbox: Confinement) -> Confinement | None:
             mount.kind == "ro" and (is_software or holds_software)
         ):
             kept.append(mount)
-    env = dict(plan.python_env + plan.env) | {
-        "JPY_PARENT_PID": "1"
-    }  # ipykernel reads that as it is imported.
+    env = dict(plan.python_env + plan.env)
+    env["JPY_PARENT_PID"] = "1"  # ipykernel reads it as it is imported.
     env.pop("JPY_SESSION_NAME", None)
     return dataclasses.replace(sandbox, mounts=tuple(kept), env=tuple(env.items()))
 

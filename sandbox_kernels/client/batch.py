@@ -57,6 +57,7 @@ class Batch:
                 self._waiting.append((job, self._read(job), report))
             except SettingsError as error:
                 report.could_not_start(error)
+        self._settings = chosen
         self._preloads = preloads.choose({job.source: notebook for job, notebook, _ in self._waiting}, chosen)
 
     async def run(self, parallel: int, finished: Callable[[Report], None]) -> None:
@@ -92,16 +93,26 @@ class Batch:
         if os.path.realpath(folder) != str(folder):
             report.could_not_start(SettingsError(f"{folder} was replaced by a link while notebooks ran."))
             return
-        execution = Execution(notebook, report, self._rules)
-        overrides = dict(self._overrides_for(job))
+        overrides = self._overrides_for(job)
         if job.source in self._preloads:
-            overrides["preload"] = self._preloads[job.source]
+            modules = preloads.confirm(self._preloads[job.source], job.source, self._settings)
+            if await self._execute(job, notebook, report, {**overrides, "preload": modules}):
+                return
+            report.forget_start()  # An import may have failed, and that is for the notebook's cell to show.
+        await self._execute(job, notebook, report, overrides)
+
+    async def _execute(
+        self, job: Job, notebook: NotebookNode, report: Report, overrides: Mapping[str, Any]
+    ) -> bool:
+        """Says whether the sandbox started."""
+        execution = Execution(notebook, report, self._rules)
         manager = SandboxKernelManager(self._spec, overrides, self._arguments)
         try:
-            await execution.run(manager, str(folder))
+            await execution.run(manager, str(job.source.parent))
         finally:
             if execution.started:
                 _save(notebook, job.result, report)
+        return execution.started
 
     def _overrides_for(self, job: Job) -> Mapping[str, Any]:
         if not self._keep_apart:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib.machinery
 import importlib.util
+import itertools
 import os
 import sys
 from collections import Counter
@@ -19,6 +21,8 @@ _WORTHWHILE = 3
 """How many notebooks it takes to pay for a template."""
 _KERNEL = ("ipykernel",)
 _KNOWN = ("matplotlib.pyplot", "numpy", "pandas")
+_INERT = {"IPython", *sys.stdlib_module_names, *(name.partition(".")[0] for name in _KNOWN)}
+"""Importing any other module could set a variable that one of `_KNOWN` reads."""
 _LONGEST_CELL = 20_000
 
 
@@ -35,18 +39,26 @@ def choose(notebooks: Mapping[Path, NotebookNode], settings: Settings) -> dict[P
     is_plain = functools.cache(_is_plain)
     wanted = {}
     for path, notebook in notebooks.items():
-        leading = (
-            set(_leading_imports(notebook)) if is_plain(Path(settings.workspace or path.parent)) else set()
-        )
+        imports = _leading_imports(notebook) if is_plain(_folder(path, settings)) else ()
+        leading = set(itertools.takewhile(lambda name: name.partition(".")[0] in _INERT, imports))
         wanted[path] = _KERNEL + tuple(name for name in _KNOWN if name in leading and _is_installed(name))
     counts = Counter(wanted.values())
     return {path: modules if counts[modules] >= _WORTHWHILE else _KERNEL for path, modules in wanted.items()}
 
 
+def confirm(modules: tuple[str, ...], path: Path, settings: Settings) -> tuple[str, ...]:
+    """What is left of a choice as its notebook starts. An earlier one may have written to the folder."""
+    return modules if modules == _KERNEL or _is_plain(_folder(path, settings)) else _KERNEL
+
+
+def _folder(notebook: Path, settings: Settings) -> Path:
+    return Path(settings.workspace or notebook.parent)
+
+
 def _leading_imports(notebook: NotebookNode) -> Iterator[str]:
     """Up to the first other statement, which could install a package or set a variable that an import reads."""
     for cell in notebook.cells:
-        if cell.cell_type != "code":
+        if cell.cell_type != "code" or "skip-execution" in cell.metadata.get("tags", ()):
             continue
         if len(cell.source) > _LONGEST_CELL:
             return
@@ -67,14 +79,15 @@ def _leading_imports(notebook: NotebookNode) -> Iterator[str]:
 
 def _is_plain(folder: Path) -> bool:
     """It has no code or configuration that an import would find."""
+    endings = ("matplotlibrc", *importlib.machinery.all_suffixes())
     try:
-        names = os.listdir(folder)
+        with os.scandir(folder) as entries:
+            return not any(
+                each.name.endswith(endings) or (each.is_dir() and os.path.lexists(Path(each, "__init__.py")))
+                for each in entries
+            )
     except OSError:
         return False
-    return not any(
-        name == "matplotlibrc" or name.endswith(".py") or os.path.lexists(folder / name / "__init__.py")
-        for name in names
-    )
 
 
 @functools.cache

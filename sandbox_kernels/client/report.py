@@ -61,6 +61,11 @@ class Report:
         self.outcome, self.message = Outcome.COULD_NOT_START, printable(str(error))
         self.exit_status = exit_status_of(error)
 
+    def forget_start(self) -> None:
+        """Undo `could_not_start`, before another try."""
+        fresh = Report(self.notebook)
+        self.outcome, self.message, self.exit_status = fresh.outcome, fresh.message, fresh.exit_status
+
     def could_not_save(self, error: SandboxError) -> None:
         if self.outcome is Outcome.OK:
             self.outcome = Outcome.FAILED

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,8 @@ from typing import IO, Any
 from .. import locations
 from ..linux.forks import Fork, ForkServer, is_possible
 
-_NEEDED_TO_START = ("PYTHON", "LD_LIBRARY_PATH", "HOME", "LANG", "LC_")
+_NEEDED_TO_START = re.compile("PYTHON[A-Z0-9]+|PYTHON_(GIL|JIT)|LD_LIBRARY_PATH|HOME|LANG|LC_(ALL|CTYPE)")
+"""Whole names: LANGCHAIN_API_KEY and HOMEBREW_GITHUB_API_TOKEN begin like two of them."""
 
 _lock = threading.Lock()
 _servers: dict[str, ForkServer] = {}
@@ -24,7 +26,7 @@ def fork(argv: Sequence[str], env: Mapping[str, str], stderr: int | IO[Any] | No
     if not is_possible() or stderr in (subprocess.PIPE, subprocess.DEVNULL):
         return None
     errors = 2 if stderr is None else stderr if isinstance(stderr, int) else stderr.fileno()
-    needed = {name: value for name, value in env.items() if name.startswith(_NEEDED_TO_START)}
+    needed = {name: value for name, value in env.items() if _NEEDED_TO_START.fullmatch(name)}
     origin = repr((os.getpid(), os.geteuid(), sorted(needed.items()), locations.package_stamps()))
     with _lock:
         if origin in _servers:

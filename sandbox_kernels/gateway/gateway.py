@@ -137,7 +137,7 @@ class Gateway:
     def _restock(self) -> None:
         """A spare for the next restart."""
         if self.kernel is not None and not self._closing:
-            self._reserve.stock(self.kernel.sandbox.request, self._config.kernel_id)
+            self._reserve.stock(self.kernel.sandbox.request)
 
     def _connect(self, args: Json, answer: Answer) -> None:
         kernel = self.kernel

@@ -59,6 +59,8 @@ class Kernel:
         self.was_spare = clients is None
         self.session_name: str | None = None
         """For a spare to learn, if it was started under another."""
+        self.imported: list[str] | None = None if settings.preload and settings.command is None else []
+        """A spare's `rehearsal.imported_files`. None until it has named them."""
         self._loop = loop
         self._clients = clients
         self._notices = notices
@@ -73,6 +75,7 @@ class Kernel:
             home,
             staff,
             attendance,
+            is_spare=self.was_spare,
             ready=self._ready,
             received=self._received,
             ended=self._ended,
@@ -175,6 +178,8 @@ class Kernel:
     def _received(self, channel: str, packet: Packet) -> None:
         if self.relay is not None:
             self.relay.from_kernel(channel, packet)
+        elif channel == "shell" and self.imported is None:
+            self.imported = rehearsal.imported_files(self.sandbox, packet)
 
     def _ended(self) -> None:
         sandbox = self.sandbox

@@ -67,7 +67,7 @@ def _stand_by(loop: Loop, reserve: Reserve, orders: Json) -> Json:
         target=lambda: loop.post(partial(hear, sys.stdin.buffer.readline())), daemon=True
     ).start()
     owner.watch_process(orders["owner"], partial(loop.post, partial(hear, b"")))
-    reserve.stock(StartRequest.from_json(orders["spare"]), "spare")
+    reserve.stock(StartRequest.from_json(orders["spare"]))
     loop.run()
     return {name: value for name, value in loads(lines[0].strip() or b"{}").items() if name != "environ"}
 

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 from collections.abc import Sequence
 
+from ..bridge.packets import Packet
 from ..errors import SandboxError
 from ..policy import Screen, SecurityPolicy
 from .sandbox import Sandbox
-from .wire import Message
+from .wire import PARSED_WHOLE, Message
 
 _LATE_IMPORTS = (
     *("..gateway.provisioned", "..backends.bubblewrap", "..backends.template_view", "..output.messages"),
     "psutil",
 )
+_OWN_FILES = r"""(lambda os, sys: os.fsencode("\0".join(
+    file for module in list(sys.modules.values())
+    if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+    and not file.startswith((sys.prefix + "/lib/", sys.base_prefix + "/lib/"))
+)).hex())(__import__("os"), __import__("sys"))"""
+"""The modules that no installer has put in place, such as those of an editable project."""
 
 
 def try_screen(policies: Sequence[SecurityPolicy]) -> None:
@@ -23,9 +31,21 @@ def try_screen(policies: Sequence[SecurityPolicy]) -> None:
 
 
 def try_kernel(sandbox: Sandbox) -> None:
-    """A spare ipykernel's first request takes longest."""
+    """A spare ipykernel's first request takes longest. The reply is for `imported_files`."""
     if sandbox.request.settings.command is None:
-        _run_silently(sandbox, "pass")
+        _run_silently(sandbox, "pass", files=_OWN_FILES)
+
+
+def imported_files(sandbox: Sandbox, reply: Packet) -> list[str] | None:
+    """The host's files that a spare has imported, and that someone may edit. None if `reply` does not say."""
+    if reply.size > PARSED_WHOLE:
+        return None
+    try:
+        text = Message(reply.parts).content["user_expressions"]["files"]["data"]["text/plain"]
+        names = os.fsdecode(bytes.fromhex(text.strip("'"))).split("\0")
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None
+    return [path for path in map(sandbox.prepared.paths.to_host, names) if path and os.path.exists(path)]
 
 
 def tell_session(sandbox: Sandbox, name: str) -> None:
@@ -33,9 +53,10 @@ def tell_session(sandbox: Sandbox, name: str) -> None:
     _run_silently(sandbox, f"__session__ = __import__('os').environ['JPY_SESSION_NAME'] = {name!a}")
 
 
-def _run_silently(sandbox: Sandbox, code: str) -> None:
+def _run_silently(sandbox: Sandbox, code: str, **expressions: str) -> None:
     content = {
         "code": code,
+        "user_expressions": expressions,
         "silent": True,
         "store_history": False,
         "allow_stdin": False,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable
 
 from .. import locations
@@ -29,6 +30,7 @@ class Reserve:
         self._loop = loop
         self._spare: Kernel | None = None
         self._software: object = None
+        self._stocked = 0
         self._ending: list[Kernel] = []
         self._when_empty: list[Callable[[], None]] = []
 
@@ -36,15 +38,15 @@ class Reserve:
     def state(self) -> str | None:
         if self._spare is None:
             return None
-        return "ready" if self._spare.sandbox.is_ready else "starting"
+        return "ready" if self._spare.sandbox.is_ready and self._spare.imported is not None else "starting"
 
-    def stock(self, request: StartRequest, kernel_id: str) -> None:
+    def stock(self, request: StartRequest) -> None:
         """Start a spare in place of any other. Why one cannot start is for a real start to say."""
         self.discard()
-        self._software = self._software_now()
+        self._stocked, self._software = time.time_ns(), self._software_now()
         try:
             home = self.registration.folder
-            self._spare = Kernel(self._loop, None, request, home, self.staff, kernel_id, [], self._sweep)
+            self._spare = Kernel(self._loop, None, request, home, self.staff, "spare", [], self._sweep)
         except SandboxError:
             return
         self._loop.schedule(self.discard, SPARE_SECONDS)
@@ -90,11 +92,13 @@ class Reserve:
         sandbox, asked = spare.sandbox, spare.sandbox.request
         if sandbox.ending or sandbox.view is None or self._software != self._software_now():
             return False
+        if spare.imported is None or locations.changed_since(spare.imported, self._stocked):
+            return False
         if dataclasses.replace(request, session=asked.session, private=asked.private) != asked:
             return False
         try:
             fresh = supervisor.plan(request)[1]
-        except SandboxError:
+        except (SandboxError, OSError):
             return False
         old, identities = sandbox.view
         spare.session_name = dict(fresh.plan.env).get("JPY_SESSION_NAME")

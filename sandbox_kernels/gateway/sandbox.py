@@ -50,6 +50,7 @@ class Sandbox:
         staff: Staff,
         attendance: Attendance,
         *,
+        is_spare: bool,
         ready: Callable[[], None],
         received: Callable[[str, Packet], None],
         ended: Callable[[], None],
@@ -80,11 +81,17 @@ class Sandbox:
         timeout = request.settings.start_timeout
         self._leeway = _LEEWAY
         self._deadline = time.monotonic() + (timeout or _NO_TIMEOUT)
+
+        def planned(prepared: Prepared) -> None:
+            if is_spare and prepared.copy is not None:  # The default, too, where a backend cannot mount.
+                raise SandboxStartError("A spare's copy of the workspace would be out of date.")
+            attendance.attendants.extend(staff.hire(request, prepared, attendance))
+
         self._supervisor = Supervisor(
             request,
             home,
             self._deadline,
-            lambda prepared: attendance.attendants.extend(staff.hire(request, prepared, attendance)),
+            planned,
             lambda *connection: loop.post(partial(self._connected, *connection)),
             lambda *outcome: loop.post(partial(self._gone, *outcome)),
         )

@@ -64,6 +64,7 @@ def _become_kernel(agent: socket.socket) -> NoReturn:
     _forget_the_agent()
     _take_variables(orders["env"])
     _renew_random_state()
+    _renew_folders()
     preload.run(orders["argv"][2:])
     sys.exit(0)
 
@@ -92,3 +93,13 @@ def _renew_random_state() -> None:
         sys.modules["numpy.random"].seed()
     if "multiprocessing" in sys.modules:
         sys.modules["multiprocessing"].current_process().authkey = os.urandom(32)
+
+
+def _renew_folders() -> None:
+    """What modules noted or made as they were imported, in the template's working folder and home."""
+    if "multiprocessing.process" in sys.modules:  # Spawned workers look for the notebook's modules there.
+        vars(sys.modules["multiprocessing.process"])["ORIGINAL_DIR"] = os.getcwd()
+    if (matplotlib := sys.modules.get("matplotlib")) is not None:
+        with contextlib.suppress(OSError):
+            for folder in (matplotlib.get_configdir(), matplotlib.get_cachedir()):
+                os.makedirs(folder, exist_ok=True)

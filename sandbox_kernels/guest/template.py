@@ -16,7 +16,7 @@ import signal
 import socket
 import struct
 import sys
-import threading
+import time
 import traceback
 from typing import Any
 
@@ -29,6 +29,7 @@ _NS_GET_USERNS = 0xB701
 _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
+_THREAD_LOOKS = 10
 
 # What a module goes on to import at its first ordinary use, if this version has it.
 _COMPANIONS = {
@@ -73,12 +74,28 @@ def _check_fit_to_fork(own: set[int]) -> None:
     with open("/proc/self/smaps") as mappings:
         shares = any(line.startswith("VmFlags:") and "sh" in line.split() for line in mappings)
     for problem, found in (
-        ("starts a thread", threading.active_count() > 1),
+        ("starts a thread", _has_threads()),
         ("keeps a file open", opened - own),
         ("maps shared memory", shares),
     ):
         if found:
             sys.exit(f"A module in `preload` {problem} as it is imported.")
+
+
+def _has_threads() -> bool:
+    """Also those of C libraries. OpenBLAS ends its own before a fork, and jemalloc does without its one."""
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    for _ in range(_THREAD_LOOKS):  # A thread that has been joined is listed for a moment longer.
+        names = []
+        for task in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm", "rb") as name:
+                names.append(name.read())
+        if len(names) - names.count(b"jemalloc_bg_thd\n") == 1:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def _serve(requests: socket.socket) -> None:

@@ -159,7 +159,7 @@ class _Template:
         self.used = time.monotonic()
         self.descriptors: list[int] = []
         self._files: list[str] = []
-        self._stamps = locations.package_stamps()
+        self._began, self._stamps = time.time_ns(), locations.package_stamps()
         self._held = contextlib.ExitStack()
         try:
             self._start(confinement, modules)
@@ -182,8 +182,7 @@ class _Template:
             if not self.descriptors:
                 confined.wait()
                 raise OSError(confined.last_words())
-            self._files = json.loads(answers.readline())
-        self._stamps += locations.stamps(self._files)
+            self._files = list(filter(os.path.exists, json.loads(answers.readline())))
         self.host_id = confined.host_id
         with confined.first_process() as process:
             self._hold(os.open("ns/user", os.O_RDONLY, dir_fd=process))
@@ -197,8 +196,10 @@ class _Template:
         hangups = select.poll()
         for descriptor in self.descriptors[:1]:
             hangups.register(descriptor, select.POLLHUP)
-        stamps = locations.package_stamps() + locations.stamps(self._files)
-        return stamps == self._stamps and not hangups.poll(0)
+        changed = locations.package_stamps() != self._stamps or locations.changed_since(
+            self._files, self._began
+        )
+        return not changed and not hangups.poll(0)
 
     def close(self) -> None:
         """Its forks live on."""

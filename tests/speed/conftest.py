@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from sandbox_kernels.control import spares, template
@@ -9,3 +11,11 @@ def _no_spares_or_templates_are_left():
     template.close()
     for ending in spares.keep([]):
         ending.join()
+
+
+@pytest.fixture
+def library(tmp_path):
+    """A folder of modules, and the variable that puts it on the import path."""
+    folder = tmp_path / "library"
+    folder.mkdir()
+    return folder, {"PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(folder))))}

@@ -8,9 +8,13 @@ import sys
 
 import pytest
 
-from sandbox_kernels import Sandbox, SettingsError, locations
+from sandbox_kernels import Sandbox, SandboxStartError, SettingsError, locations, settings
+from sandbox_kernels.backends import kubernetes
 from sandbox_kernels.control import live_gateways, spares
 from sandbox_kernels.control.process import GatewayProcess
+from sandbox_kernels.control.requests import StartRequest
+from sandbox_kernels.gateway.loop import Loop
+from sandbox_kernels.gateway.reserve import Reserve
 from tests.support.kernel import eventually
 from tests.support.processes import files_in, sandbox_ids
 
@@ -74,6 +78,44 @@ def test_a_spare_is_not_used_after_an_installation_on_the_host(start, tmp_path):
     (site / "new-1.0.dist-info").mkdir()
     kernel.restart(now=True)
     assert not kernel.status()["was_spare"]
+
+
+def test_a_restart_sees_an_edit_to_a_preloaded_module(start, library):
+    folder, environ = library
+    (folder / "probe.py").write_text("mark = 'first'")
+    kernel = start(warm=1, preload="probe", environ=environ)
+    kernel.await_spare()
+    kernel.restart(now=True)
+    assert kernel.status()["was_spare"]
+    kernel.await_spare()
+    (folder / "probe.py").write_text("mark = 'edited'")
+    kernel.restart(now=True)
+    assert kernel.value("import probe\nprobe.mark") == "edited"
+
+
+@pytest.mark.parametrize(("given", "pods"), [({}, 0), ({"workspace_mode": "empty"}, 1)])
+def test_no_spare_pod_is_made_for_a_workspace_that_is_copied_by_default(workspace, monkeypatch, given, pods):
+    plans = []
+
+    def start(plan, launch):
+        plans.append(plan)
+        raise SandboxStartError("There is no cluster.")
+
+    monkeypatch.setattr(kubernetes.BACKEND, "start", start)
+    chosen = settings.resolve(
+        str(workspace), overrides={"backend": "kubernetes", "image": "x", "warm": 1} | given
+    )
+    loop = Loop()
+    reserve = Reserve(loop)
+
+    def stop_when_over():
+        loop.schedule(stop_when_over, 0.01) if reserve.state else loop.stop()
+
+    reserve.stock(StartRequest(chosen, str(workspace)))
+    loop.post(stop_when_over)
+    loop.run()
+    reserve.close()
+    assert len(plans) == pods
 
 
 def test_a_spare_expires(start, home, monkeypatch):
