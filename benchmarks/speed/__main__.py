@@ -33,13 +33,22 @@ def measure(row, options):
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {', '.join(ROWS)}")
     parser.add_argument("--docker", action="store_true", help="measure your Docker engine too")
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--notebooks", type=int, default=40)
-    parser.add_argument("--kernels", type=int, default=50)
+    parser.add_argument(
+        "--warm", action="append", default=[], choices=("podman", "qemu"), help="with spares too"
+    )
+    parser.add_argument("--rounds", type=positive, default=10)
+    parser.add_argument("--notebooks", type=positive, default=40)
+    parser.add_argument("--kernels", type=positive, default=50)
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -48,6 +57,13 @@ def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
         measure(options.only, options)
         return 0
+    # The defaults are measured: the `standard` policy, the audit log and the output filter are on.
+    for name in [name for name in os.environ if name.startswith("SANDBOX_KERNELS_")]:
+        if name.removeprefix("SANDBOX_KERNELS_") not in ("ACCEL", "VSOCK"):
+            del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or a checkout is compiled at every start.
+    if not options.docker:
+        print("Without --docker, neither Docker nor llm-sandbox is measured.", file=sys.stderr)
     print(f"{os.cpu_count()} CPUs, {platform.platform()}, Python {platform.python_version()}\n")
     print("| measure | plain: median (p95) | sandboxed | ratio | target |\n|---|---|---|---|---|", flush=True)
     # A process for each, so that no row inherits another's spares and templates.

@@ -20,15 +20,15 @@ LARGE_OUTPUT = "display({'image/png': 'A' * 50_000_000}, raw=True)"
 NUMPY = "import numpy as np\na = np.random.default_rng(0).random((900, 900))\nfor _ in range(12): a @ a; np.sort(a)"
 
 
-def interleaved(rounds, measures, pause=0.0):
-    """Each round takes one sample of every measure, in turning order. A first round is thrown away."""
+def interleaved(rounds, measures, pause=0.0, rehearsals=1):
+    """Each round takes one sample of every measure, in turning order. Rehearsals are thrown away."""
     samples = {name: [] for name in measures}
     names = list(measures)
-    for turn in range(rounds + 1):
+    for turn in range(rounds + rehearsals):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(measures[name]() * 1000)
             time.sleep(pause if name != "plain" else 0)
-    return {name: values[1:] for name, values in samples.items()}
+    return {name: values[rehearsals:] for name, values in samples.items()}
 
 
 def starter(root, settings):
@@ -81,9 +81,8 @@ def _timed(function, *arguments, **keywords):
 
 
 def warm(root, options):
-    yield from _warm(root, options, {"plain": None, "bubblewrap": {"warm": 1}})
-    if options.docker:
-        yield from _warm(root, options, {"plain": None, "docker": DOCKER | {"warm": 1}})
+    for backend in ("bubblewrap", *["docker"] * options.docker, *options.warm):
+        yield from _warm(root, options, {"plain": None, backend: {"backend": backend, "warm": 1}})
 
 
 def _warm(root, options, kinds):
@@ -106,21 +105,24 @@ def cells(root, options):
             ("CPU-bound numpy cell", "1.03", options.rounds, NUMPY),
         ):
             measures = {name: lambda k=kernel, cell=cell: k.run(*cell) for name, kernel in kernels.items()}
-            yield title, "ms", target, interleaved(rounds, measures)
+            yield title, "ms", target, interleaved(rounds, measures, rehearsals=int(cell[0] != MANY_OUTPUTS))
 
 
 def batch(root, options):
-    folder, results = root / "notebooks", root / "results"
+    folder, results = root / "notebooks", {"plain": root / "plain", "run -j 2": root / "sandboxed"}
     notebooks.write(folder, options.notebooks)
     commands = {
-        "plain": [notebooks.__file__, folder, results],
-        "run -j 2": ["-m", "sandbox_kernels", "run", "-j", "2", folder, "-o", results],
+        "plain": [notebooks.__file__, folder, results["plain"]],
+        "run -j 2": ["-m", "sandbox_kernels", "run", "-j", "2", folder, "-o", results["run -j 2"]],
     }
     subprocess.run([sys.executable, "-c", notebooks.CELLS[0]], check=True)  # For a plain kernel's font cache.
     samples = {
         name: [_timed(subprocess.run, [sys.executable, *words], check=True, capture_output=True)]
         for name, words in commands.items()
     }
+    for name, place in results.items():
+        if sum('"image/png"' in each.read_text() for each in place.glob("*.ipynb")) != options.notebooks:
+            raise RuntimeError(f"Figures are missing from the results of {name}.")
     yield f"{options.notebooks} notebooks", "s", "0.333", samples
 
 
@@ -154,13 +156,13 @@ def crowd(root, options):
 
 def idle(root, options):
     samples = {}
-    for name, settings in {"plain": None, "bubblewrap": {}}.items():
+    for name, settings in {"plain": None, "bubblewrap": {}, "forked": FORKED}.items():
         with Kernel(Kind(root, settings)):
             time.sleep(3)  # The workspace's guard stays awake for a moment after a cell.
             before = _wakeups()
             time.sleep(5)
             samples[name] = [(_wakeups() - before) / 5]
-    yield "wake-ups of an idle kernel", "a second", "1", samples
+    yield "wake-ups of an idle kernel", "a second", "no polling", samples
 
 
 def _family():
