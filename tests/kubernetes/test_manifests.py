@@ -7,6 +7,7 @@ import pytest
 from sandbox_kernels import SandboxError, SandboxStartError, SettingsError, settings, workspace
 from sandbox_kernels.backends.kube import pod, policies, template, trouble
 from tests.support.kernel import Kernel
+from tests.workspace.hosts import Host, write
 
 POD = {"backend": "kubernetes", "image": "registry.invalid/python"}
 DENY = {"metadata": {"name": "deny"}, "spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}}
@@ -139,3 +140,10 @@ def test_endings_that_the_test_cluster_cannot_cause():
 def test_a_start_that_cannot_work_says_why(tmp_path, given, words):
     with pytest.raises(SandboxError, match=words), Kernel(tmp_path, **POD | given):
         pass
+
+
+def test_a_mounted_workspace_hides_the_kubeconfig_unless_it_is_exposed(tmp_path, monkeypatch):
+    host = Host(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(file := write(host.folder / "cluster.yaml")))
+    host.check({file: "none"})
+    host.check({file: "write"}, expose="cluster.yaml")
