@@ -44,7 +44,8 @@ def print_table(
 
 
 def print_indented(text: str) -> None:
-    click.echo(textwrap.indent(printable(text), "  "))
+    # Left to choose a stream, click writes UTF-8 in an ASCII locale.
+    click.echo(textwrap.indent(printable(text), "  "), sys.stdout)
 
 
 def print_json(document: object) -> None:
