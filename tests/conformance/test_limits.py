@@ -73,7 +73,10 @@ def test_shared_memory_works(kernel):
 
 
 def test_a_full_scratch_disk_names_its_setting(kernel):
-    fill = "import os\nfor place in '/tmp/a', os.path.expanduser('~/b'):\n  with open(place, 'wb') as f: f.write(bytes(16 << 20))"
+    fill = (
+        "import os\nfor place in '/tmp/a', os.path.expanduser('~/b'):\n"
+        "  with open(place, 'wb') as f: f.write(bytes(16 << 20))"
+    )
     result = kernel.run(fill)
     assert (result.ename, "`disk`" in result.stderr, "24M" in result.stderr) == ("OSError", True, True)
     assert kernel.value("os.unlink('/tmp/a'); os.unlink(os.path.expanduser('~/b'))\nkept") == "yes"

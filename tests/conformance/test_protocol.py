@@ -42,7 +42,8 @@ def test_comms_carry_buffers_both_ways(kernel):
     kernel.run(
         "import comm\n"
         "def mirror(channel, opening):\n"
-        "    channel.on_msg(lambda m: channel.send(m['content']['data'], buffers=[bytes(b)[::-1] for b in m['buffers']]))\n"
+        "    channel.on_msg(lambda m: channel.send(m['content']['data'],"
+        " buffers=[bytes(b)[::-1] for b in m['buffers']]))\n"
         "comm.get_comm_manager().register_target('mirror', mirror)"
     )
     buffers = [os.urandom(3 << 20), b"", b"\0\xff"]
