@@ -63,7 +63,7 @@ def act(kernel: Kernel, action: str) -> None:
         assert eventually(lambda: not kernel.manager.is_alive())
         kernel.client.stop_channels()
         kernel.restart(now=True)
-        kernel.client = kernel.connect()
+        kernel.reconnect()
         return
     if action == "interrupt":
         kernel.manager.interrupt_kernel()

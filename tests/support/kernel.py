@@ -119,6 +119,12 @@ class Kernel:
         assert client.get_iopub_msg(timeout=self.patience)["msg_type"] == "iopub_welcome"
         return client
 
+    def reconnect(self):
+        """A new client numbers its requests from the start again."""
+        self._published.clear()
+        self._replies.clear()
+        self.client = self.connect()
+
     def restart(self, **keywords):
         with mock.patch.dict(os.environ, self._environ):
             self.manager.restart_kernel(**keywords)
