@@ -121,9 +121,11 @@ def _serve(requests: socket.socket) -> None:
         _enter(namespaces)
         _give_up_privileges(program)
         # The first fork is inside the process namespace, and the second is an orphan that its process 1 adopts.
-        for _ in range(2):
-            if os.fork():
-                os._exit(0)
+        if first := os.fork():
+            os.waitpid(first, 0)  # Or the sandbox could not end until the host's process 1 had collected it.
+            os._exit(0)
+        if os.fork():
+            os._exit(0)
         os.setsid()
         os.write(gateway, b"!")
         for descriptor in (gateway, link, errors, *namespaces):
