@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+# One worker more than CI has cores, since many tests wait for a timeout or a lease.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
 
 .PHONY: bench demo test thorough quick lint setup
 
