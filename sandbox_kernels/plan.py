@@ -86,6 +86,11 @@ class Plan:
     may_fork: bool = False
     """The kernel may come from a template: it is the default one, and `env` holds nothing that the user gave."""
 
+    @property
+    def is_self_contained(self) -> bool:
+        """It shows no file of the host, so that a snapshot can hold all of it."""
+        return self.python is None and all(mount.kind in ("scratch", "link") for mount in self.mounts)
+
     def digest(self) -> str:
         """Equal for plans that give interchangeable sandboxes."""
         return hashlib.sha256(json.dumps(dataclasses.asdict(self)).encode()).hexdigest()

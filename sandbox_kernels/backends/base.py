@@ -4,7 +4,7 @@ A backend runs `python -c BOOT` (see `guest.bundle`) in the sandbox, with that p
 output joined to the socket that `Instance.connect` returns. The agent's code and orders arrive over it.
 
 For each sandbox, one thread calls `start`, `connect` and `wait` in turn and lives until the sandbox is gone.
-Other threads call the rest at any time.
+Other threads call the rest at any time. Pausing and snapshots are optional protocols, at the end.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ..plan import Plan
 
@@ -116,4 +116,45 @@ class Backend(Protocol):
         """Remove what a killed gateway left, going by the notes in its `Launch.folder`.
 
         Raises `OSError` or `SandboxError` if something remains, so that a later start tries again.
+        """
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """An `Instance` that can stand still. While it does, it still ends in all the usual ways."""
+
+    def pause(self) -> None:
+        """Block until nothing in it runs. Raises `SandboxError`, and then it runs on."""
+
+    def resume(self) -> None:
+        """Raises `SandboxError`, and then it is still paused."""
+
+
+@runtime_checkable
+class Savable(Protocol):
+    """An `Instance` that a `Restorer` started from a plan that `is_self_contained`."""
+
+    def save(self, folder: Path) -> None:
+        """Write its memory, devices and disks as plain files in an empty folder, and let it run on.
+
+        The files are never changed afterwards, and need nothing outside the folder. It is not called while
+        paused. Raises `SandboxError` or `OSError`.
+        """
+
+
+@runtime_checkable
+class Restorer(Protocol):
+    """A `Backend` that can start a sandbox from what `Savable.save` wrote."""
+
+    def platform(self, plan: Plan) -> Mapping[str, str]:
+        """What has to be the same where a snapshot is restored, by a name for people: "VMM", "CPU"."""
+
+    def software(self, plan: Plan, launch: Launch) -> str:
+        """A text that differs once `start` would boot other files, such as a newer image of the same name."""
+
+    def restore(self, plan: Plan, launch: Launch, folder: Path) -> Instance:
+        """Like `Backend.start`. The files are only read, and may be removed once `connect` has returned.
+
+        Before any of the guest's processes runs again, it has new entropy and the host's time. On the link,
+        nothing is left of the old session: the agent waits for a new token, and then for a hello.
         """
