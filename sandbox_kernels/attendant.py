@@ -49,6 +49,21 @@ class Attendant:
         """Asked once. The kernel's process starts after the job; without one, it starts sooner."""
         return None
 
+    def needs_boot(self) -> bool:
+        """Whether the job of `before_kernel` could change how the kernel starts. It may block.
+
+        If none could, the kernel may come from a cached snapshot, and those jobs run once it is ready.
+        """
+        return False
+
+    def save(self) -> object:
+        """JSON for a snapshot. No job is running, and it may block."""
+        return None
+
+    def after_restore(self, saved: Any) -> Job | None:
+        """Asked in place of `before_kernel`, if the sandbox came from a user's snapshot."""
+        return None
+
     def before_cell(self) -> Job | None:
         """A cell is about to be forwarded. Raise `SandboxError` to fail it."""
         return None

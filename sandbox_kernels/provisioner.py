@@ -128,6 +128,9 @@ class SandboxProvisioner(KernelProvisionerBase):
         """The gateway's account of the kernel, which lasts until the final `cleanup`."""
         return dict(await self._control.call("status"))
 
+    async def call(self, op: str, **args: object) -> Any:
+        return await self._control.call(op, **args)
+
     async def connect(self, service: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         return await self._control.connect(service)
 
@@ -203,6 +206,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             session=env.get("JPY_SESSION_NAME"),
             private=(os.path.abspath(spec.resource_dir),) if spec.resource_dir else (),
             extra_arguments=tuple(launch.get("extra_arguments") or ()),
+            **getattr(self._manager, "sandbox_origin", {}),
         )
 
     def _configured(self) -> dict[str, object]:

@@ -15,6 +15,7 @@ from ..linux import cgroups
 from ..linux.confined import Confined
 from ..linux.confinement import Confinement
 from ..linux.limiter import Limiter
+from ..linux.pause import Pause
 from ..plan import Plan
 from .base import Backend, Ending, Enforced, Instance, Launch, Usage
 
@@ -27,6 +28,7 @@ class _Sandbox:
         self._confined = confined
         self._limiter = limiter
         self._links = [link]  # Until `connect` or `destroy` takes it.
+        self._pause = Pause(limiter)
         self._destroyed = False
 
     def connect(self) -> socket.socket:
@@ -51,6 +53,12 @@ class _Sandbox:
         if disk := self._limiter.limits.disk:
             found["disk"] = Enforced(disk, "tmpfs")
         return found
+
+    def pause(self) -> None:
+        self._pause.begin([self._confined])
+
+    def resume(self) -> None:
+        self._pause.end()
 
     def destroy(self) -> None:
         self._destroyed = True

@@ -207,6 +207,10 @@ class DockerDriver:
             )
         return Exit(int(seen["die"]["exitCode"]), "oom" in seen, trouble)
 
+    def set_paused(self, full_id: str, paused: bool) -> None:
+        with self.engine.asking("pause the container" if paused else "resume the container"):
+            (self._api.pause if paused else self._api.unpause)(full_id)
+
     def remove(self, sandbox_id: str) -> None:
         name = name_for(sandbox_id)
         with self.engine.asking("remove the container"):

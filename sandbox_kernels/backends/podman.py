@@ -157,6 +157,11 @@ class PodmanDriver:
             return Exit(trouble="Podman lost hold of the container: its `conmon` died. Restart the kernel.")
         return Exit(state["ExitCode"], state["OOMKilled"])
 
+    def set_paused(self, full_id: str, paused: bool) -> None:
+        self.engine.ask(
+            f"{'pause' if paused else 'resume'} the container", "pause" if paused else "unpause", full_id
+        )
+
     def remove(self, sandbox_id: str) -> None:
         words = ("rm", "--force", "--time=0", "--ignore", "--volumes", name_for(sandbox_id))
         if self.engine.run(*words).returncode:  # It fails for a container that is paused or has just died.

@@ -1,27 +1,35 @@
-"""A microVM for each kernel: QEMU's `microvm` machine, with no network device and the bridge over vsock."""
+"""A microVM for each kernel: QEMU's `microvm` machine, with no network device and the bridge over vsock.
+
+A machine that shows no file of the host is built to be saved. Its RAM is a private mapping of a file, which no
+vhost-user device can use, so its bridge runs over virtio-serial.
+"""
 
 from __future__ import annotations
 
 import math
 import os
 import re
+import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import SandboxStartError
+from .. import locations
+from ..errors import SandboxError, SandboxStartError
+from ..guest.vm import wire
 from ..images.vm import boot_files, cpio, programs
-from ..linux import cgroups
+from ..linux import cgroups, seccomp
 from ..linux.launcher import memory_file
 from ..linux.limiter import Limiter
 from ..plan import Mount, Plan
 from .base import Backend, Instance, Launch
-from .vm import accelerators, initramfs, shares, vsock
+from .vm import accelerators, initramfs, memory, qmp, saving, shares, vsock
 from .vm.machine import Machine
 from .vm.monitor import Monitor
+from .vm.ports import Ports
 from .vm.processes import Processes
 from .vm.scratch import scratch_disk
 from .vm.shape import MIB, Shape
@@ -43,9 +51,18 @@ _FIXED_OPTIONS = (
     *("-machine", "microvm,memory-backend=ram,pcie=off,usb=off,rtc=on,x-option-roms=on"),
     *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
     *("-global", "virtio-mmio.force-legacy=false"),
-    *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
-    *("-device", "virtio-rng-device", "-device", "virtio-balloon-device,free-page-reporting=on"),
+    *("-serial", "chardev:console", "-device", "virtio-rng-device"),
 )
+# The command that saves the devices without the RAM was made for Xen, and writes a migration without these parts.
+_SAVABLE_OPTIONS = (
+    *("-global", "migration.send-configuration=off", "-machine", "suppress-vmdesc=on"),
+    *("-device", "virtio-serial-device,max_ports=3", "-mon", "chardev=qmp,mode=control"),
+)
+# Before 8.2, QEMU opens a memory file for writing even to map it privately, and could then change a snapshot that
+# others use. So a shell opens it read-only as descriptor 0, and the filter has that one call of QEMU's return 0.
+_MEMORY = "/guest/memory"
+_WITH_MEMORY_AS_STDIN = ("/bin/sh", "-c", f'exec "$@" <{_MEMORY}', "sh")
+_OPEN_GIVES_STDIN = seccomp.Rule("openat", 0, (seccomp.Condition(2, "SCMP_CMP_EQ", os.O_RDWR),))
 
 
 class _Command:
@@ -71,19 +88,40 @@ class _Command:
         self.mounts.append(Mount("ro", f"/guest/{name}", str(file)))
         return f"/guest/{name}"
 
-    def add_processor(self, accel: str, shape: Shape) -> None:
-        arguments = _KERNEL_ARGUMENTS
+    def add_processor(self, accel: str, vcpus: int, ram: int) -> None:
         if accel == "kvm":
             self.devices = (accelerators.KVM_DEVICE,)
             # Without nested virtualisation and performance counters, the guest meets much less of KVM.
             self.argv += ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off,pmu=off"]
         else:
             self.argv += ["-accel", "tcg,tb-size=128", "-cpu", f"{_EMULATED_CPU},svm=off"]
-            arguments += _EMULATED_ARGUMENTS + _emulated_clock()
-        self.add("-smp", str(shape.vcpus))
-        self.add("-m", f"{shape.ram // MIB}M")
-        self.add("-object", f"memory-backend-memfd,id=ram,size={shape.ram},share=on")
-        self.add("-append", arguments)
+        self.add("-smp", str(vcpus))
+        self.add("-m", f"{ram // MIB}M")
+
+    def add_shared_memory_and_console(self, ram: int) -> None:
+        """Helpers can map this memory. The console is on standard input and output."""
+        self.add("-object", f"memory-backend-memfd,id=ram,size={ram},share=on")
+        self.add("-device", "virtio-balloon-device,free-page-reporting=on")
+        self.add("-chardev", "stdio,id=console,signal=off")
+
+    def add_boot(self, accel: str, plan: Plan, archive: bytes) -> None:
+        self.add("-kernel", self.show("kernel", initramfs.boot_file(plan, boot_files.KERNEL)))
+        ramdisk = memory_file(cpio.whole_pages(archive))
+        self.stack.callback(os.close, ramdisk)
+        self.add("-initrd", f"/proc/self/fd/{self.inherit(ramdisk)}")
+        self.add(
+            "-append", _KERNEL_ARGUMENTS + ("" if accel == "kvm" else _EMULATED_ARGUMENTS + _emulated_clock())
+        )
+
+    def add_scratch(self, disk: int) -> None:
+        self.add("-add-fd", f"fd={self.inherit(disk)},set=1")
+        self.add_disk("scratch", "/dev/fdset/1", read_only=False)
+
+    def add_socket(self, name: str) -> socket.socket:
+        """Gives the host's end."""
+        ours, theirs = socket.socketpair()
+        self.add("-chardev", f"socket,id={name},fd={self.inherit(self.stack.enter_context(theirs).fileno())}")
+        return ours
 
     def add_disk(self, name: str, file: str, *, read_only: bool) -> None:
         mode = "read-only=on" if read_only else "discard=unmap,cache.no-flush=on"
@@ -134,15 +172,16 @@ def _dial_when_ready(folder: Path, launch: Launch, processes: Processes) -> sock
     raise SandboxStartError(f"The microVM could not start. {processes.last_words()}")
 
 
-def _add_root(command: _Command, plan: Plan, launch: Launch) -> Mapping[str, str]:
-    """Returns the variables that the image sets."""
-    if plan.image is None:
-        return {}
+def _program() -> str:
+    return programs.find("qemu-system-x86_64", "the package qemu-system-x86")
+
+
+def _root_disk(plan: Plan, launch: Launch) -> tuple[Path, Mapping[str, str]]:
+    """With the variables that the image sets."""
     from ..images.vm.root_disk import root_disk
 
-    disk, env = root_disk(plan.image, launch.progress, launch.deadline, launch.cancelled)
-    command.add_disk("image", command.show("image", disk), read_only=True)
-    return env
+    assert plan.image is not None
+    return root_disk(plan.image, launch.progress, launch.deadline, launch.cancelled)
 
 
 def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) -> Machine:
@@ -153,15 +192,16 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
     if transport == "auto":
         transport = "vhost" if vsock.has_vhost() else "unix"
     shape = Shape(plan.limits)
-    qemu = programs.find("qemu-system-x86_64", "the package qemu-system-x86")
 
-    command = _Command(qemu, inherited)
-    command.add_processor(accel, shape)
-    command.add("-kernel", command.show("kernel", initramfs.boot_file(plan, boot_files.KERNEL)))
-    image_env = _add_root(command, plan, launch)
-    scratch = command.inherit(inherited.enter_context(scratch_disk(plan.limits.disk)))
-    command.add("-add-fd", f"fd={scratch},set=1")
-    command.add_disk("scratch", "/dev/fdset/1", read_only=False)
+    command = _Command(_program(), inherited)
+    command.add_processor(accel, shape.vcpus, shape.ram)
+    command.add_shared_memory_and_console(shape.ram)
+    initramfs.boot_file(plan, boot_files.KERNEL)  # Before an image is pulled in vain.
+    image_env: Mapping[str, str] = {}
+    if plan.image is not None:
+        image, image_env = _root_disk(plan, launch)
+        command.add_disk("image", command.show("image", image), read_only=True)
+    command.add_scratch(inherited.enter_context(scratch_disk(plan.limits.disk)))
 
     processes = Processes(Limiter(shape.host_limits(), launch.id, launch.folder), plan.account)
     held.callback(processes.destroy)
@@ -169,9 +209,7 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
         connection = shares.serve(tag, plan.mounts, launch.folder, processes)
         command.add_helper(tag, connection, f"vhost-user-fs-device,tag={tag}")
     door = held.enter_context(closing(_add_vsock(command, transport, launch, processes)))
-    ramdisk = memory_file(cpio.whole_pages(initramfs.build(plan, shape, door, image_env)))
-    inherited.callback(os.close, ramdisk)
-    command.add("-initrd", f"/proc/self/fd/{command.inherit(ramdisk)}")
+    command.add_boot(accel, plan, initramfs.build(plan, shape, door, image_env))
 
     console, theirs = socket.socketpair()
     held.enter_context(console)
@@ -181,6 +219,107 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
         )
     isolation = f"{accelerators.ISOLATION[accel].format(vmm='QEMU')}, over {vsock.NAMES[transport]}"
     return Machine(isolation, shape, launch, processes, Monitor(console, door, patience), held.pop_all())
+
+
+class _Control:
+    def __init__(self, connection: socket.socket, devices: int) -> None:
+        self._qmp = qmp.Qmp(connection)
+        self._file = f"/proc/self/fd/{devices}"
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        try:
+            self._qmp.call("stop")
+            self._qmp.call("xen-save-devices-state", filename=self._file, live=False)
+            yield
+        finally:
+            with suppress(SandboxError):  # It then counts as hung.
+                self._qmp.call("cont")
+
+    def mapping(self) -> tuple[int, str]:
+        return self._qmp.pid, _MEMORY
+
+    def load(self, state: bytes, ours: socket.socket, theirs: int) -> None:
+        """Feed it the devices' state as a migration, through a pair of sockets."""
+        self._qmp.call("migrate-incoming", uri=f"fd:{theirs}")
+        with ours, suppress(OSError):
+            ours.settimeout(qmp.SECONDS)
+            ours.sendall(state)
+        self._qmp.await_event("RESUME")
+
+
+def _start_savable(
+    plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack, saved: Path | None
+) -> Machine:
+    accel = dict(plan.options).get("accel", "kvm")
+    patience = accelerators.check(accel, launch.deadline, plan.limits.cpus)
+    shape = Shape(plan.limits)
+    command = _Command(_program(), inherited)
+    command.argv += _SAVABLE_OPTIONS
+    ends = {
+        wire.PULSE: held.enter_context(command.add_socket("port1")),
+        wire.LINK: command.add_socket("port2"),
+    }
+    for number in (1, 2):
+        command.add("-device", f"virtserialport,nr={number},chardev=port{number}")
+    marker = secrets.token_bytes(wire.MARKER_SIZE)
+    door = held.enter_context(closing(Ports(ends, marker if saved else None)))
+    if saved is None:
+        initramfs.boot_file(plan, boot_files.KERNEL)  # Before an image is pulled in vain.
+        facts, ram = {"vcpus": shape.vcpus, "ram": shape.ram}, memory.blank(shape.ram)
+        image, image_env = _root_disk(plan, launch)
+        command.add_boot(accel, plan, initramfs.build(plan, shape, door, image_env))
+    else:
+        facts, ram, image = saving.facts_in(saved), saved / saving.MEMORY, saved / saving.IMAGE
+        ours, theirs = socket.socketpair()
+        incoming = held.enter_context(ours), command.inherit(inherited.enter_context(theirs).fileno())
+        command.add("-incoming", "defer")
+    command.add_processor(accel, facts["vcpus"], facts["ram"])
+    command.add(
+        "-object",
+        f"memory-backend-file,id=ram,size={facts['ram']},mem-path={command.show('memory', ram)},share=off",
+    )
+    command.add_disk("image", command.show("image", image), read_only=True)
+    scratch = held.enter_context(scratch_disk(plan.limits.disk, saved and saved / saving.SCRATCH))
+    command.add_scratch(scratch)
+    held.callback(os.close, devices := command.inherit(memory_file(b"")))
+    base, root = (held.enter_context(open(file, "rb")).fileno() for file in (ram, image))  # noqa: SIM115
+    console = held.enter_context(command.add_socket("console"))
+    control = _Control(held.enter_context(command.add_socket("qmp")), devices)
+
+    processes = Processes(Limiter(shape.host_limits(), launch.id, launch.folder), plan.account)
+    held.callback(processes.destroy)
+    processes.start(
+        command.argv,
+        command.mounts,
+        through=_WITH_MEMORY_AS_STDIN,
+        fds=command.fds,
+        devices=command.devices,
+        syscalls=(*seccomp.RULES, _OPEN_GIVES_STDIN),
+    )
+    inherited.close()
+    if saved is not None:
+        try:
+            control.load((saved / saving.DEVICES).read_bytes(), *incoming)
+        except SandboxError as error:
+            processes.destroy()
+            raise SandboxStartError(
+                f"The microVM could not be restored. {error} {processes.last_words()}"
+            ) from None
+        ends[wire.PULSE].sendall(
+            wire.WORD.pack(wire.RENEW, time.time(), secrets.token_bytes(wire.SEED_SIZE), marker)
+        )
+    isolation = f"{accelerators.ISOLATION[accel].format(vmm='QEMU')}, over virtio-serial"
+    machine = saving.SavableMachine(
+        isolation,
+        shape,
+        launch,
+        processes,
+        Monitor(console, door, None if saved else patience),
+        held.pop_all(),
+    )
+    machine.vmm, machine.parts = control, saving.Parts(base, devices, scratch, root, facts)
+    return machine
 
 
 class _Qemu:
@@ -200,9 +339,33 @@ class _Qemu:
             raise SandboxStartError(f"Could not make a disk of the image: {error}") from None
 
     def start(self, plan: Plan, launch: Launch) -> Instance:
+        return self._launch(plan, launch, None)
+
+    def restore(self, plan: Plan, launch: Launch, folder: Path) -> Instance:
+        return self._launch(plan, launch, folder.resolve())
+
+    def platform(self, plan: Plan) -> Mapping[str, str]:
+        """The `microvm` machine has no versions, so its state fits only the release that wrote it."""
+        boot_files.check_platform()
+        release = re.search(rb"\d+\.\d+", programs.run(_program(), "--version"))
+        cpu = saving.processor(dict(plan.options).get("accel", "kvm"))
+        return {"VMM": f"QEMU {release[0].decode() if release else 'of no known version'}", "CPU": cpu}
+
+    def software(self, plan: Plan, launch: Launch) -> str:
+        files = [initramfs.boot_file(plan, name) for name in (boot_files.KERNEL, boot_files.INITRAMFS)]
+        try:
+            image = _root_disk(plan, launch)[0]
+        except OSError as error:
+            raise SandboxStartError(f"Could not make a disk of the image: {error}") from None
+        shape = Shape(plan.limits)
+        return repr((image.name, files, locations.stamps(map(str, files)), shape.vcpus, shape.ram))
+
+    def _launch(self, plan: Plan, launch: Launch, saved: Path | None) -> Instance:
         boot_files.check_platform()
         try:
             with ExitStack() as held, ExitStack() as inherited:
+                if plan.is_self_contained:
+                    return _start_savable(plan, launch, held, inherited, saved)
                 return _start(plan, launch, held, inherited)
         except OSError as error:
             raise SandboxStartError(f"The microVM could not start: {error}") from None

@@ -20,6 +20,7 @@ _COMMANDS = {
     "doctor": "doctor",
     "ps": "live",
     "kill": "live",
+    "snapshots": "snapshots",
     "image": "image",
     "mcp": "mcp",
 }

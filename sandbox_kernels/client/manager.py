@@ -44,6 +44,8 @@ class SandboxKernelManager(AsyncKernelManager):
         self.sandbox_overrides = overrides
         self.sandbox_successors: Callable[[StartRequest], list[StartRequest]] | None = None
         """What to keep spares for, if not for the same again."""
+        self.sandbox_origin: dict[str, str | None] = {}
+        """Further fields of the next `StartRequest`: the snapshot to start from, and the workspace's place."""
         if self.has_trait("transport_encryption") and zmq.has("curve"):
             self.transport_encryption = "auto"  # Otherwise any local user could subscribe to the output.
 

@@ -41,11 +41,19 @@ class StartRequest:
     private: tuple[str, ...] = ()
     """More host paths that the guest must not reach."""
     extra_arguments: tuple[str, ...] = ()
+    guest_workspace: str | None = None
+    """Where the guest has the workspace, if not at the host's path."""
+    snapshot: str | None = None
+    """The id of a snapshot to start from."""
+    occasion: str = "restore"
+    """Why, for the audit log: also "fork" or "rollback"."""
 
     @property
     def spares(self) -> int:
         """There are none for a copied workspace, which would be out of date."""
-        return 0 if self.settings.workspace_mode in ("copy", "discard") else self.settings.warm
+        return (
+            0 if self.snapshot or self.settings.workspace_mode in ("copy", "discard") else self.settings.warm
+        )
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

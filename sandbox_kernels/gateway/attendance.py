@@ -65,6 +65,9 @@ class Attendance:
         self._audit = audit
         self._desks: list[_OwnDesk] = []
         self._closed = False
+        self._working = 0
+        self._put_off: list[Callable[[], None]] | None = None
+        self._when_idle: Callable[[], None] | None = None
 
     def new_desk(self) -> Desk:
         self._desks.append(desk := _OwnDesk(self))
@@ -113,10 +116,26 @@ class Attendance:
 
     def run(self, jobs: Sequence[Job], done: Done) -> None:
         """`done` is called on the loop; at once, if there are no jobs."""
-        if jobs:
+        if self._put_off is not None:
+            self._put_off.append(partial(self.run, jobs, done))
+        elif jobs:
+            self._working += 1
             threading.Thread(target=self._work, args=(jobs, done), name="attendants", daemon=True).start()
         else:
             done(None)
+
+    def hold(self, then: Callable[[], None]) -> None:
+        """Until `release`, `run` puts everything off. Calls back once no job is running."""
+        self._put_off = self._put_off or []
+        if self._working:
+            self._when_idle = then
+        else:
+            then()
+
+    def release(self) -> None:
+        put_off, self._put_off = self._put_off or [], None
+        for each in put_off:
+            each()
 
     def close(self) -> None:
         self._closed = True
@@ -142,7 +161,14 @@ class Attendance:
                 if not self._closed:
                     log.exception("Work beside the sandbox failed.")
                 problem = problem or SandboxError(f"Work beside the sandbox failed: {error!r}.")
-        self._loop.post(partial(done, problem))
+        self._loop.post(partial(self._worked, done, problem))
+
+    def _worked(self, done: Done, problem: SandboxError | None) -> None:
+        self._working -= 1
+        done(problem)
+        if not self._working and (then := self._when_idle) is not None:
+            self._when_idle = None
+            then()
 
     def _on_loop(self, callback: Callable[[], None]) -> None:
         if threading.get_ident() == self._loop.thread:

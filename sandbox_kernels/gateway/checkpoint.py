@@ -24,7 +24,7 @@ class _Screened:
 
 class Checkpoint:
     def __init__(self, screen: Screen, audit: AuditLog) -> None:
-        self._screen = screen
+        self.screen = screen
         self._audit = audit
         self._numbers: Iterator[int] = itertools.count(1)
 
@@ -32,7 +32,7 @@ class Checkpoint:
         """Take a queued cell to `Phase.AUDITED`."""
         expressions = (cell.request.content.get("user_expressions") or {}).values()
         screened = [self._expression("user_expression", code) for code in expressions]
-        screened.insert(0, _Screened("execute", cell.code, self._screen.check(cell.code)))
+        screened.insert(0, _Screened("execute", cell.code, self.screen.check(cell.code)))
         cell.screened(_refusal(screened))
         if cell.failure is None and not cell.silent:
             cell.notices += filter(None, (each.verdict.warning(each.code).rstrip() for each in screened))
@@ -42,7 +42,7 @@ class Checkpoint:
     def check_debugger(self, request: Message) -> str | None:
         """Why a `debug_request` is refused, if it is."""
         pieces = admission.debugger_code(request.content)
-        if pieces is None and self._screen.enforcing:
+        if pieces is None and self.screen.enforcing:
             command = one_line(str(request.content.get("command")))
             return f"PolicyViolation: The `policy` cannot screen the debugger's command `{command}`. {KEPT}"
         screened = [self._expression("debugger", code) for code in pieces or ()]
@@ -65,7 +65,7 @@ class Checkpoint:
             return  # The cell has run. The next one does not, unless the log can be written again.
 
     def _expression(self, route: str, code: str) -> _Screened:
-        return _Screened(route, code, self._screen.check_expression(code))
+        return _Screened(route, code, self.screen.check_expression(code))
 
     def _record(self, number: int, screened: list[_Screened]) -> Failure | None:
         allowed = all(each.verdict for each in screened)

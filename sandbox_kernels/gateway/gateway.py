@@ -12,11 +12,11 @@ from functools import partial
 from ..control import registry
 from ..control.requests import SPARE_DELAY, GatewayConfig, StartRequest
 from ..errors import SandboxError, SandboxStartError
-from . import admission, failures
+from . import admission, custodian, failures
 from .admission import Inadmissible
 from .cell import Cell
 from .clients import Clients
-from .endpoint import Answer, Endpoint, Handover
+from .endpoint import Answer, Endpoint, Handler, Handover
 from .kernel import Kernel
 from .loop import Loop
 from .reserve import Reserve
@@ -45,7 +45,7 @@ class Gateway:
             self.clients.close()
             raise
         self.id, self._registration = self._reserve.id, self._reserve.registration
-        handlers = {
+        handlers: dict[str, Handler] = {
             "start": lambda args, answer: self.start(StartRequest.from_json(args), answer),
             "status": lambda args, answer: answer(self._status()),
             "signal": lambda args, answer: answer(self.signal(args["name"])),
@@ -54,6 +54,7 @@ class Gateway:
             "kill": self._kill,
             "stop": lambda args, answer: self.stop(answer),
             "close": lambda args, answer: self.close(answer),
+            **{order: partial(self._order, order) for order in custodian.ORDERS},
         }
         endpoint = Endpoint(loop, self._registration.folder, handlers)
         self._files = [*self.clients.files, *filter(None, [config.connection_file])]
@@ -147,6 +148,13 @@ class Gateway:
             answer(SandboxError(f"The sandbox has no service {args['service']!r}."))
         else:
             answer(Handover(partial(kernel.splice, args["service"])))
+
+    def _order(self, order: str, args: Json, answer: Answer) -> None:
+        kernel = self.kernel
+        if kernel is None or kernel.relay is None or kernel.custodian is None:
+            answer(SandboxError("The kernel is not running."))
+        else:
+            kernel.custodian.take(order, args, answer)
 
     def _kill(self, args: Json, answer: Answer) -> None:
         self._end_sandbox("The sandbox was killed from outside, by `sandbox-kernels kill`.", answer)

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 class GuestLink:
     """Sends the agent its code and `config`, and then carries packets until it is closed.
 
+    Without `config`, the agent is one from a snapshot, and gets only a new token.
+
     `closed` is called once, when the guest closes the link, or with the reason when the link cannot go on.
     """
 
@@ -34,7 +36,7 @@ class GuestLink:
         self,
         loop: Loop,
         connection: socket.socket,
-        config: Mapping[str, object],
+        config: Mapping[str, object] | None,
         max_output: int | None,
         *,
         accept: Callable[[str], socket.socket | None],
@@ -61,7 +63,7 @@ class GuestLink:
             limits=dict.fromkeys(CHANNELS, 2 * SMALL_PART) | large,
             watch=self._watch,
             accept=accept,
-            first=bundle.payload({**config, "token": token.hex()}),
+            first=token if config is None else bundle.payload({**config, "token": token.hex()}),
         )
         loop.watch(connection.fileno(), self._on_ready, write=True)
 

@@ -17,10 +17,11 @@ from ..control.requests import StartRequest
 from ..errors import SandboxError
 from ..policy import Screen, SecurityPolicy
 from ..settings import Settings
-from . import failures, meter, rehearsal
+from . import failures, meter, origin, rehearsal
 from .attendance import Attendance
 from .checkpoint import Checkpoint
 from .clients import Clients
+from .custodian import Custodian
 from .failures import Failure
 from .loop import Loop
 from .relay import Relay
@@ -49,6 +50,7 @@ class Kernel:
         """
         settings = request.settings
         self.relay: Relay | None = None
+        self.custodian: Custodian | None = None
         self.expected_end = False
         """A client or the owner has asked for the end."""
         self.failure: Failure | None = None
@@ -90,6 +92,8 @@ class Kernel:
             return "stopping"
         if self.relay is None:
             return "starting"
+        if self.custodian is not None and self.custodian.paused:
+            return "paused"
         return "busy" if self.relay.busy else "idle"
 
     def describe(self) -> Json:
@@ -107,6 +111,7 @@ class Kernel:
             "policy": settings.policy,
             "started": self._started,
             "was_spare": self.was_spare,
+            "origin": sandbox.origin.kind,
             "limits": {name: dataclasses.asdict(limit) for name, limit in sandbox.limits.items()},
             "usage": {name: reading.get(name) for name in _USAGE},
         }
@@ -150,6 +155,10 @@ class Kernel:
         if self._clients is None:
             rehearsal.try_kernel(sandbox)
             return
+        if sandbox.origin.kind == "cache":
+            rehearsal.reseed(sandbox)
+        if sandbox.origin.cache_key and settings.command is None:
+            self.session_name = self.session_name or dict(prepared.plan.env).get(origin.SESSION_NAME)
         if self.session_name is not None:
             rehearsal.tell_session(sandbox, self.session_name)
         try:
@@ -163,7 +172,14 @@ class Kernel:
             self._policies, language=sandbox.language, workspace=prepared.plan.cwd, granted=prepared.granted
         )
         notices = [*self._notices, *settings.notices, *prepared.notices, *weak_limits]
-        self.relay = Relay(self._loop, self._clients, sandbox, Checkpoint(screen, self._audit), notices)
+        relay = Relay(self._loop, self._clients, sandbox, Checkpoint(screen, self._audit), notices)
+        try:
+            if saved := sandbox.origin.session.get("relay"):
+                relay.recall(saved)
+        except ValueError as error:
+            self.kill(f"The screen cannot read its memory in snapshot {sandbox.request.snapshot}: {error}.")
+            return
+        self.relay, self.custodian = relay, Custodian(self._loop, sandbox, relay, self._audit)
         self._changed()
 
     def _record_start(self) -> None:
@@ -173,7 +189,9 @@ class Kernel:
             if getattr(settings, name) is not None:
                 limits[name] = {"value": getattr(settings, name), "by": "gateway"}
         named = {name: facts[name] for name in ("backend", "isolation", "image", "policy", "workspace")}
-        self._audit.write("start", sandbox=self.sandbox.id, limits=limits, **named)
+        self._audit.write(
+            "start", sandbox=self.sandbox.id, limits=limits, **named, **self.sandbox.origin.lineage
+        )
 
     def _received(self, channel: str, packet: Packet) -> None:
         if self.relay is not None:
@@ -183,7 +201,11 @@ class Kernel:
 
     def _ended(self) -> None:
         sandbox = self.sandbox
+        if self.custodian is not None:
+            self.custodian.close()
         if self.relay is None:
+            if sandbox.origin.kind == "cache" and sandbox.cause is None and sandbox.origin.cache_key:
+                origin.forget(sandbox.origin.cache_key)  # It ended by itself, and might again.
             self.start_error = self.start_error or sandbox.start_error()
             self.failure = failures.died(str(self.start_error))
         else:

@@ -79,6 +79,10 @@ class Meter:
         self._limits = limits
         self._last: Reading = {}
 
+    def begin_at(self, now: Reading) -> None:
+        """For a sandbox whose counters do not start at zero."""
+        self._last = now
+
     def rose(self, counter: str, now: Reading) -> bool:
         """Whether a counter has gone up since the last cell ended."""
         return now.get(counter, 0) > self._last.get(counter, 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import secrets
 from collections.abc import Sequence
 
 from ..bridge.packets import Packet
@@ -51,6 +52,15 @@ def imported_files(sandbox: Sandbox, reply: Packet) -> list[str] | None:
 def tell_session(sandbox: Sandbox, name: str) -> None:
     """Set in a spare what ipykernel takes from JPY_SESSION_NAME as it starts."""
     _run_silently(sandbox, f"__session__ = __import__('os').environ['JPY_SESSION_NAME'] = {name!a}")
+
+
+def reseed(sandbox: Sandbox) -> None:
+    """Kernels from one cached snapshot would otherwise all draw the same numbers."""
+    if sandbox.language.lower() == "python":
+        modules = "filter(None, map(__import__('sys').modules.get, ('random', 'numpy.random')))"
+        _run_silently(sandbox, f"[each.seed() for each in {modules}];")
+    elif sandbox.language.lower() == "bash":
+        _run_silently(sandbox, f"RANDOM={secrets.randbits(31)}")
 
 
 def _run_silently(sandbox: Sandbox, code: str, **expressions: str) -> None:

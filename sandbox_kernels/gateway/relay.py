@@ -85,6 +85,16 @@ class Relay:
         self._clock.hold(reason, held)
         self._set_timer()
 
+    def save(self) -> wire.Json:
+        """What a snapshot needs, between cells."""
+        return {"screen": self._checkpoint.screen.save(), "count": self._last_count}
+
+    def recall(self, saved: wire.Json) -> None:
+        """Raises `ValueError`."""
+        self._checkpoint.screen.recall(saved["screen"])
+        self._last_count = saved["count"]
+        self.meter.begin_at(self._sandbox.reading())
+
     def tell(self, text: str) -> None:
         cell = next((cell for cell in self._scheduler.running.values() if not cell.silent), None)
         if cell is None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from ..attendant import Attendant, Job
 from ..backends.base import Ending, Enforced, Instance, Usage
 from ..bridge.link import AGENT, JUPYTER_CHANNELS, LOG
 from ..bridge.packets import Packet
@@ -17,11 +18,12 @@ from ..guest import bundle
 from ..plan import HOME, SCRATCH
 from ..text import Tail
 from ..workspace import Prepared
-from . import failures, meter, wire
+from . import failures, meter, origin, wire
 from .attendance import Attendance
 from .failures import Failure
 from .guest_link import GuestLink
 from .loop import Loop
+from .origin import Origin
 from .staff import Staff
 from .supervisor import Supervisor
 from .wire import Malformed, Message
@@ -76,16 +78,18 @@ class Sandbox:
         self._log = Tail()
         self._vitals: meter.Reading = {}
         self._unproven = {"agent", "shell", "iopub"}
+        self._settling_in = False
         self._end: Ending | None = None
         self._problem: SandboxError | None = None
         timeout = request.settings.start_timeout
         self._leeway = _LEEWAY
         self._deadline = time.monotonic() + (timeout or _NO_TIMEOUT)
 
-        def planned(prepared: Prepared) -> None:
+        def planned(prepared: Prepared) -> list[Attendant]:
             if is_spare and prepared.copy is not None:  # The default, too, where a backend cannot mount.
                 raise SandboxStartError("A spare's copy of the workspace would be out of date.")
             attendance.attendants.extend(staff.hire(request, prepared, attendance))
+            return attendance.attendants
 
         self._supervisor = Supervisor(
             request,
@@ -101,6 +105,10 @@ class Sandbox:
     @property
     def view(self) -> tuple[Prepared, object] | None:
         return self._supervisor.view
+
+    @property
+    def origin(self) -> Origin:
+        return self._supervisor.origin
 
     def send(self, channel: str, message: Message) -> None:
         if self._link is not None:
@@ -181,27 +189,12 @@ class Sandbox:
         if self.ending:
             connection.close()
             return
-        plan, settings = prepared.plan, self.request.settings
-        attendants = self.attendance.attendants
-        jobs = [job for each in attendants if (job := each.before_kernel()) is not None]
-        config = {
-            "id": self.id,
-            "command": [*plan.command, *self.request.extra_arguments],
-            "env": plan.env,
-            "cwd": plan.cwd,
-            "home": HOME,
-            "home_links": plan.home_links,
-            "scratch": [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")],
-            "rlimits": dict(instance.rlimits),
-            "services": {each.name: each.options for each in attendants if each.options is not None},
-            "held": bool(jobs),
-            **bundle.start_options(plan.preload, plan.python is not None),
-        }
+        jobs = [] if self.origin.snapshot or self.origin.cache_key else self._jobs_before_kernel()
         self._link = GuestLink(
             self._loop,
             connection,
-            config,
-            settings.max_output,
+            None if self.origin.snapshot else self._config(held=bool(jobs)),
+            self.request.settings.max_output,
             accept=self.attendance.accept,
             received=self._received,
             closed=self._link_closed,
@@ -209,6 +202,38 @@ class Sandbox:
         self._loop.schedule(self._on_booting, _BOOTING)
         if jobs:
             self.attendance.run(jobs, self._release)
+
+    def _jobs_before_kernel(self) -> list[Job]:
+        return [job for each in self.attendance.attendants if (job := each.before_kernel()) is not None]
+
+    def _jobs_after_kernel(self) -> list[Job]:
+        """Those of a kernel that comes from a snapshot, or that is about to become a cached one."""
+        if key := self.origin.cache_key:
+            keep: list[Job] = [] if self.origin.snapshot else [partial(origin.keep, key, self.instance)]
+            return keep + self._jobs_before_kernel()
+        if (saved := self.origin.session.get("attendants")) is None:
+            return []
+        return [
+            job for each in self.attendance.attendants if (job := each.after_restore(saved.get(each.name)))
+        ]
+
+    def _config(self, *, held: bool) -> dict[str, object]:
+        plan, attendants = self.prepared.plan, self.attendance.attendants
+        if self.origin.cache_key:
+            plan = origin.nameless(plan, self.request.settings)
+        return {
+            "id": self.id,
+            "command": [*plan.command, *self.request.extra_arguments],
+            "env": plan.env,
+            "cwd": plan.cwd,
+            "home": HOME,
+            "home_links": plan.home_links,
+            "scratch": [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")],
+            "rlimits": dict(self.instance.rlimits),
+            "services": {each.name: each.options for each in attendants if each.options is not None},
+            "held": held,
+            **bundle.start_options(plan.preload, plan.python is not None),
+        }
 
     def _release(self, problem: SandboxError | None) -> None:
         if problem is not None and not self.ending:
@@ -246,6 +271,8 @@ class Sandbox:
         self.send("shell", Message.create("kernel_info_request", {}))
 
     def _on_probe_answer(self, channel: str, packet: Packet) -> None:
+        if self._settling_in:
+            return
         if packet.size > wire.PARSED_WHOLE or ("agent" in self._unproven and channel != "iopub"):
             return
         message = Message(packet.parts)
@@ -258,8 +285,15 @@ class Sandbox:
         elif message.type == "status" and message.content.get("execution_state") == "idle":
             self._unproven.discard("iopub")
         if not self._unproven and not self.ending:
-            self.is_ready = True
+            self._settling_in = True
             self._loop.schedule(self._probe, None)
+            self.attendance.run(self._jobs_after_kernel(), self._settled_in)
+
+    def _settled_in(self, problem: SandboxError | None) -> None:
+        if problem is not None and not self.ending:
+            self.kill(failures.died(str(problem)))
+        elif not self.ending:
+            self.is_ready = True
             self._loop.schedule(self._too_slow, None)
             self._on_ready()
 

@@ -10,7 +10,7 @@ from ..attendant import Attendant
 from ..control.requests import StartRequest
 from ..network import Network
 from ..packages import Packages, Store
-from ..sync import Courier
+from ..sync import Courier, Ledger
 from ..workspace import Guard, Prepared
 from ..workspace.rules import Access
 from .about import About
@@ -21,6 +21,7 @@ from .file_access import FileAccess
 class Staff:
     def __init__(self) -> None:
         self._layer = Store()
+        self._ledger = Ledger()
 
     @property
     def revision(self) -> int:
@@ -32,7 +33,8 @@ class Staff:
         desk = attendance.new_desk
         yield Guard(request.settings, prepared.plan, prepared.survey, prepared.workspace, desk())
         if prepared.copy is not None:
-            yield Courier(prepared.copy, request.settings, request.folder, request.session, desk())
+            ledger = self._ledger if prepared.plan.is_self_contained else None
+            yield Courier(prepared.copy, request.settings, request.folder, request.session, desk(), ledger)
         yield FileAccess()
         yield About(request.settings, prepared.plan, desk())
         yield Network(request.settings.allow_hosts, prepared.plan, desk(), partial(_comes_back, prepared))

@@ -6,16 +6,18 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import backends, workspace
+from ..attendant import Attendant
 from ..backends.base import Backend, Ending, Instance, Launch
 from ..control import registry
 from ..control.requests import StartRequest
 from ..errors import SandboxError, SandboxStartError
 from ..plan import Plan
 from ..text import one_line
+from . import origin
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +30,15 @@ class Supervisor:
         request: StartRequest,
         home: Path,
         deadline: float,
-        planned: Callable[[workspace.Prepared], None],
+        planned: Callable[[workspace.Prepared], Sequence[Attendant]],
         connected: Callable[[workspace.Prepared, Instance, socket.socket], None],
         ended: Callable[[Ending, SandboxError | None], None],
     ) -> None:
         self.id = os.urandom(6).hex()
         self.view: tuple[workspace.Prepared, object] | None = None
         """Where there are spares, and once it is planned: the plan and its `identities`."""
+        self.origin = origin.Origin()
+        """Known by the time of `connected`."""
         self._request = request
         self._home = home
         self._deadline = deadline
@@ -75,11 +79,11 @@ class Supervisor:
         registry.reap_leftovers(keep=request.private)
         backend, prepared = plan(request)
         self.view = (prepared, identities(prepared.plan)) if request.spares else None
-        self._planned(prepared)
+        attendants = self._planned(prepared)
         self._folder = self._home / f"{backend.name}-{self.id}"
         self._folder.mkdir(0o700)
         launch = Launch(self.id, self._folder, self._deadline, self._cancelled, _log_progress)
-        self._instance = backend.start(prepared.plan, launch)
+        self._instance, self.origin = origin.start(request, backend, prepared, attendants, launch)
         if self._cancelled.is_set():
             return Ending()
         self._connected(prepared, self._instance, self._instance.connect())
@@ -98,6 +102,7 @@ def plan(request: StartRequest) -> tuple[Backend, workspace.Prepared]:
         session=request.session,
         private=request.private,
         can_mount=getattr(backend, "can_mount", lambda: True)(),
+        guest_workspace=request.guest_workspace,
     )
     return backend, prepared
 

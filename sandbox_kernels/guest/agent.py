@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any
 
-from . import services
+from . import renewal, services
 from .kernel import Kernel, LaunchError
 
 _PR_SET_DUMPABLE = 4
@@ -23,6 +23,7 @@ def main(config: dict[str, Any], link: tuple[int, int]) -> int:
 
         standby = Standby()
     _shield()
+    renewals = renewal.take_pipe()
     for name, value in config["rlimits"].items():
         _, hard = resource.getrlimit(getattr(resource, name))
         lowest = value if hard == resource.RLIM_INFINITY else min(value, hard)
@@ -37,7 +38,7 @@ def main(config: dict[str, Any], link: tuple[int, int]) -> int:
             from .relay import Relay
         except ImportError as error:
             raise LaunchError(f"The sandbox's Python, {sys.executable}, needs pyzmq: {error}.") from None
-        Relay(config, link, kernel, offered).run()
+        Relay(config, link, kernel, offered, renewals).run()
     except LaunchError as error:
         print(error, file=sys.stderr)
         return 1

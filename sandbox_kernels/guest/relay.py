@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 from ..bridge.link import AGENT, CHANNELS, LOG, Link
-from . import services, vitals
+from . import renewal, services, vitals
 from .kernel import Kernel
 from .sockets import KernelSockets
 
@@ -30,7 +30,9 @@ class Relay:
         link: tuple[int, int],
         kernel: Kernel,
         offered: dict[str, services.Service],
+        renewals: int | None = None,
     ) -> None:
+        self._renewals = renewals
         self._kernel = kernel
         self._services = offered
         self._listeners = {
@@ -40,15 +42,7 @@ class Relay:
         }
         self._scratch = config["scratch"]
         self._reading, self._writing = link
-        self._link = Link(
-            partial(os.read, self._reading),
-            partial(os.write, self._writing),
-            host=False,
-            token=bytes.fromhex(config["token"]),
-            limits=dict.fromkeys(CHANNELS, 1 << 32),
-            watch=self._watch,
-            accept=self._accept,
-        )
+        self._link = self._new_link(bytes.fromhex(config["token"]))
         self._zmq = KernelSockets(kernel.key)
         self._unconnected = {"shell", "control", "stdin"}
         self._announce_at: float | None = None
@@ -58,23 +52,52 @@ class Relay:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         self._poller = zmq.Poller()
-        self._poller.register(self._reading, zmq.POLLIN)
 
     def run(self) -> None:
         """Returns when the kernel has ended and the host has been told, or when the link closes."""
-        while not (self._link.established or self._link.closed):
-            self._step(None)
-        for descriptor in (self._children, self._kernel.output, *self._listeners):
-            self._poller.register(descriptor, zmq.POLLIN)
-        for channel, source in self._zmq.sockets.items():
-            self._poller.register(source, zmq.POLLIN | (zmq.POLLOUT if channel in self._unconnected else 0))
-        status = self._kernel.reap()
+        status = self._establish()
         while status is None and not self._link.closed:
-            if self._children in self._step(self._announce()):
+            ready = self._step(self._announce())
+            if self._renewals in ready:
+                status = self._renew()
+            elif self._children in ready:
                 status = self._kernel.reap()
         if status is not None:
             self._report_exit(status)
         self._kernel.signal("SIGKILL")
+
+    def _new_link(self, token: bytes) -> Link:
+        return Link(
+            partial(os.read, self._reading),
+            partial(os.write, self._writing),
+            host=False,
+            token=token,
+            limits=dict.fromkeys(CHANNELS, 1 << 32),
+            watch=self._watch,
+            accept=self._accept,
+        )
+
+    def _establish(self) -> int | None:
+        """Wait for the host's streams, and only then heed the rest. Gives the kernel's status if it has ended."""
+        self._poller.register(self._reading, zmq.POLLIN)
+        while not (self._link.established or self._link.closed):
+            self._step(None)
+        for descriptor in filter(
+            None, (self._children, self._kernel.output, self._renewals, *self._listeners)
+        ):
+            self._poller.register(descriptor, zmq.POLLIN)
+        for channel, source in self._zmq.sockets.items():
+            self._poller.register(source, zmq.POLLIN | (zmq.POLLOUT if channel in self._unconnected else 0))
+        return self._kernel.reap()
+
+    def _renew(self) -> int | None:
+        """This machine was restored from a snapshot, and has another host."""
+        assert self._renewals is not None
+        self._link.splices.close()
+        self._link = self._new_link(renewal.await_token(self._renewals, self._reading, self._writing))
+        self._poller = zmq.Poller()
+        self._announce_at = time.monotonic()
+        return self._establish()
 
     def _step(self, timeout_ms: int | None) -> dict[Any, int]:
         self._poller.register(self._writing, zmq.POLLOUT if self._link.flush() else 0)

@@ -49,6 +49,15 @@ class Census:
     def pids(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(self._proc) if name.isdigit())
 
+    def running(self) -> list[int]:
+        """Those with a thread that has not stopped or ended."""
+        return [pid for pid in self.pids() if self._states(pid) - {b"T", b"t", b"Z", b"X", b""}]
+
+    def _states(self, pid: int) -> set[bytes]:
+        with contextlib.suppress(OSError), processes.held(f"{pid}/task", self._proc) as tasks:
+            return {read(f"{each}/stat", tasks).rpartition(b") ")[2][:1] for each in os.listdir(tasks)}
+        return set()
+
     def processes(self) -> list[Process]:
         return [process for pid in self.pids() if (process := self._process(pid))]
 

@@ -94,6 +94,16 @@ class Cgroup:
         # A thread that moves itself spares v1 a machine-wide lock.
         return [folder / ("cgroup.procs" if self.version == 2 else "tasks") for folder in folders]
 
+    def freeze(self, frozen: bool) -> bool:
+        """False if it has no freezer."""
+        if self.version == 2:
+            _write(self.folders["cpuacct"] / "cgroup.freeze", int(frozen))
+        return self.version == 2
+
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self._number("cpuacct", "cgroup.events", b"frozen "))
+
     def reading(self) -> Reading:
         v2 = self.version == 2
         memory = self._number("memory", "memory.current" if v2 else "memory.usage_in_bytes")
@@ -201,7 +211,12 @@ def _quota_file(folder: Path) -> tuple[Path, str]:
 
 def _kill(folders: Iterable[Path]) -> None:
     """No new processes, then death to the rest, and only then the CPU time that they need for dying."""
-    for step in (lambda f: _write(f / "pids.max", 0), _kill_members, lambda f: _write(*_quota_file(f))):
+    for step in (
+        lambda f: _write(f / "pids.max", 0),
+        _kill_members,
+        lambda f: _write(*_quota_file(f)),
+        lambda f: _write(f / "cgroup.freeze", 0),
+    ):
         for folder in folders:
             with contextlib.suppress(OSError):
                 step(folder)

@@ -107,6 +107,16 @@ class Limiter:
             else:
                 census.close()
 
+    def hold(self, held: bool) -> bool:
+        """For a pause. Says whether a cgroup freezes the programs. Raises `OSError`."""
+        if self._watchdog:
+            self._watchdog.hold(held)
+        return bool(self._cgroup and self._cgroup.freeze(held))
+
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self._cgroup and self._cgroup.is_frozen)
+
     def in_force(self) -> dict[str, InForce]:
         """By setting name. The watchdog's limits appear only once it can see the sandbox."""
         found = {}

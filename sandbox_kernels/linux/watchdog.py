@@ -35,6 +35,7 @@ class Watchdog:
         self._looked_at = time.monotonic()
         self._cpu_seen = self._cpu_debt = self._next_exact_look = 0.0
         self._memory_bound = 0
+        self._held = False
 
     def watch(self, census: Census) -> None:
         with self._lock:
@@ -52,6 +53,12 @@ class Watchdog:
             finally:
                 self._lock.release()
         return self._reading.copy()
+
+    def hold(self, held: bool) -> None:
+        """While held, it leaves stopping and continuing to the caller."""
+        with self._lock:
+            self._held = held
+            self._continue()
 
     def close(self) -> None:
         """Kill whatever is left. Each process is signalled, since the first may wait long for a CPU."""
@@ -137,7 +144,7 @@ class Watchdog:
         used, elapsed = max(0.0, seen - self._cpu_seen), now - self._looked_at
         self._looked_at, self._cpu_seen = now, seen
         self._reading["cpu_seconds"] += used
-        if not self._limits.cpus:
+        if not self._limits.cpus or self._held:
             return
         self._cpu_debt = max(self._cpu_debt + used - self._limits.cpus * elapsed, -_CPU_WAIT)
         # Parents stop first and go on last, so that a shell does not see its job stop.
@@ -147,6 +154,9 @@ class Watchdog:
                     self._paused.add((census, process.pid))
                     census.signal(process.pid, signal.SIGSTOP)
         else:
-            for census, pid in sorted(self._paused, key=lambda paused: -paused[1]):
-                census.signal(pid, signal.SIGCONT)
-            self._paused.clear()
+            self._continue()
+
+    def _continue(self) -> None:
+        for census, pid in sorted(self._paused, key=lambda paused: -paused[1]):
+            census.signal(pid, signal.SIGCONT)
+        self._paused.clear()

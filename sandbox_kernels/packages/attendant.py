@@ -28,6 +28,17 @@ class Packages(Attendant):
     def before_kernel(self) -> Job | None:
         return None if self._store.is_empty else self._restore
 
+    def needs_boot(self) -> bool:
+        return not self._store.is_empty
+
+    def save(self) -> bool:
+        return not self._store.is_empty
+
+    def after_restore(self, saved: bool) -> Job | None:
+        """What survives a restart is now the snapshot's layer."""
+        self._store.close()
+        return self._save if saved else None
+
     def after_cell(self, news: object) -> Job | None:
         if not isinstance(news, int) or news == self._version:
             return None

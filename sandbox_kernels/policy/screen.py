@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..text import format_size, one_line
 from .policies import SecurityPolicy
@@ -75,14 +75,27 @@ class Screen:
         """Screen a user expression or the debugger's input, which share the cells' names."""
         return self.check(text)
 
+    def save(self) -> dict[str, Any]:
+        """What it remembers, as JSON for `recall`."""
+        return {"granted": sorted(self._context[2]), "memory": self._analyser and self._analyser.save()}
+
+    def recall(self, saved: dict[str, Any]) -> None:
+        """Go on from where another screen was saved. The policies stay this one's. Raises `ValueError`."""
+        self._context = (*self._context[:2], frozenset(saved["granted"]))
+        if saved["memory"]:
+            self._analyser = self._new_analyser()
+            self._analyser.recall(saved["memory"])
+
+    def _new_analyser(self) -> Analyser:
+        from .analysis import Analyser
+
+        return Analyser(*self._context)
+
     def _check(self, code: str, remember_refused: bool) -> Verdict:
         if len(code) > MAX_CELL:
             why = f"The cell is longer than the {format_size(MAX_CELL)} characters that can be screened."
             return self._unscreened("too-large", why, _SPLIT_IT)
-        if self._analyser is None:
-            from .analysis import Analyser
-
-            self._analyser = Analyser(*self._context)
+        self._analyser = self._analyser or self._new_analyser()
         code = code.replace("\r\n", "\n").replace("\r", "\n")
         report = self._analyser.read(code)
         findings = []

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 from .. import locations
 from ..attendant import Attendant, Desk, Job
@@ -17,16 +20,28 @@ from ..text import one_line
 from ..workspace.copy import Copy
 from ..workspace.listed import named
 from .baseline import Baseline
+from .ledger import Ledger
 from .pull import Outcome, Pull
 from .push import differences, push
 from .trash import Trash
+
+_READ_AT_START = (".Rprofile", ".Renviron", ".RData")
 
 
 class Courier(Attendant):
     name = "sync"
 
-    def __init__(self, rules: Copy, settings: Settings, folder: str, session: str | None, desk: Desk) -> None:
-        """`folder` and `session` say which notebook is open."""
+    def __init__(
+        self,
+        rules: Copy,
+        settings: Settings,
+        folder: str,
+        session: str | None,
+        desk: Desk,
+        ledger: Ledger | None = None,
+    ) -> None:
+        """`folder` and `session` say which notebook is open. Snapshots need a `ledger`."""
+        self._ledger = ledger
         self.options = {"mounted": sorted(rules.mounted)}
         self.baseline = Baseline()
         self._rules = rules
@@ -41,6 +56,22 @@ class Courier(Attendant):
 
     def before_kernel(self) -> Job:
         return self._send_all
+
+    def needs_boot(self) -> bool:
+        """Whether the kernel's start may read the workspace. A wrong yes costs only time."""
+        named = " ".join((*(self._settings.command or ()), *self._settings.preload))
+        words = {*re.findall(r"\w+", named)}
+        return any(
+            name in _READ_AT_START or re.split(r"\W", name.lstrip("."))[0] in words or name in named.split()
+            for name in os.listdir(self._rules.root)
+        )
+
+    def save(self) -> object:
+        assert self._ledger is not None
+        return {"ledger": self._ledger.id, "moment": self._ledger.now, "baseline": self.baseline.to_json()}
+
+    def after_restore(self, saved: Any) -> Job | None:
+        return partial(self._take_back, saved) if self._rules.comes_back else None
 
     def before_cell(self) -> Job | None:
         return self._send_changes if self._rules.comes_back else None
@@ -60,6 +91,28 @@ class Courier(Attendant):
                 self._pull(records)  # It finds nothing, but the guest begins to watch its folders.
             else:
                 self.baseline = Baseline()
+
+    def _take_back(self, saved: dict[str, Any] | None) -> None:
+        """Have the guest offer its version of what cells have changed since. `Pull` guards the host's, as ever.
+
+        A snapshot from another sandbox knows nothing of this folder, so that guest offers all that it has.
+        """
+        assert self._ledger is not None
+        if saved is not None and saved["ledger"] == self._ledger.id:
+            self.baseline, moment, news = Baseline.from_json(saved["baseline"]), saved["moment"], []
+        else:
+            moment, news = 0, [{"path": "", "has": None}]
+        for path, entry in self._ledger.written_since(moment).items():
+            self.baseline.drop(path)
+            if entry is not None:
+                self.baseline.entries[path] = entry
+            news.append({"path": path, "has": entry and entry.content})
+        with self._lock, self._connected() as records:
+            records.send(op="unlearn")
+            records.send_all(news)
+            records.receive()
+            self._pull(records)  # What fails is tried again after the first cell, which reports it.
+        self._send_changes()
 
     def _send_changes(self) -> None:
         with self._lock:
@@ -93,7 +146,9 @@ class Courier(Attendant):
 
     def _push(self, records: Records, scan: Scan) -> None:
         paths = differences(self._tree, scan, self.baseline)
-        if errors := push(records, self._tree, scan, paths, self.baseline):
+        with self._noting(pulling=False):
+            errors = push(records, self._tree, scan, paths, self.baseline)
+        if errors:
             raise SandboxError(
                 f"Not copied into the sandbox: {_explained(errors)}. Leave it out with the `exclude` setting, "
                 "or raise `disk`."
@@ -103,10 +158,16 @@ class Courier(Attendant):
         self._trash.sync += 1
         pull = Pull(records, self._rules, self.baseline, self._trash, self._settings, self._is_open)
         try:
-            pull.run()
+            with self._noting(pulling=True):
+                pull.run()
         finally:
             self._report(pull.outcome)
         return pull.outcome
+
+    def _noting(self, *, pulling: bool) -> contextlib.AbstractContextManager[None]:
+        return (
+            self._ledger.noting(self.baseline, pulling=pulling) if self._ledger else contextlib.nullcontext()
+        )
 
     def _is_open(self, path: str) -> bool:
         """If the client did not name its notebook, or has renamed it since, it may be any in its folder."""

@@ -54,16 +54,19 @@ def prepare(
     session: str | None,
     private: Sequence[str],
     can_mount: bool = True,
+    guest_workspace: str | None = None,
 ) -> Prepared:
     """Resolve what one sandbox sees. Raises `SettingsError` with the fix.
 
     `folder` is the notebook's, `session` the host's JPY_SESSION_NAME, and `private` are further host paths to
     keep out of reach. The only change on the host is an empty folder or file where a mount must cover a
     missing one. Where the backend cannot mount the host's files, the workspace is by default a `copy`.
+    `guest_workspace` is where the guest has the workspace, if not at the host's path.
     """
     if not can_mount and settings.workspace_mode == "rw" and "workspace_mode" not in settings.chosen:
         settings = dataclasses.replace(settings, workspace_mode="copy")
     planner = _Planner(settings, os.path.abspath(folder), host_environment, can_mount)
+    planner.cwd = guest_workspace or ""
     granted = variables.granted(settings, spec_env, planner.links)
     planner.choose_shares({**spec_env, **dict(settings.env)}, private)
     planner.apply_guards()
@@ -142,7 +145,7 @@ class _Planner:
         if not self.is_empty and (notice := shares.why_empty(real, self.detour, self.rules, self.places)):
             self.notices.append(notice)
             self.is_empty = True
-        self.cwd = shares.workspace_target(None if self.is_empty else real, self.shares)
+        self.cwd = self.cwd or shares.workspace_target(None if self.is_empty else real, self.shares)
         if self.is_empty:
             return
         if named := [each for each in self.shares if each.kind == "asked" and each.target == self.cwd]:

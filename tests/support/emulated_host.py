@@ -53,7 +53,8 @@ def run(script, cache, results, timeout):
         processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
         stack.callback(processes.destroy)
         command = qemu._Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
-        command.add_processor("tcg", shape)
+        command.add_processor("tcg", shape.vcpus, shape.ram)
+        command.add_shared_memory_and_console(shape.ram)
         command.add("-cpu", qemu._EMULATED_CPU)  # With AMD's virtualisation, which a sandbox does not get.
         # Its clock counts instructions, one to a nanosecond. By the real clock, on a busy machine, its
         # timeouts would run out, and a guest nested in it would do little but take timer interrupts.

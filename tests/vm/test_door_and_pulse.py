@@ -89,8 +89,8 @@ def test_guests_have_different_tokens_and_any_folder_will_do(tmp_path):
 
 def test_a_beat_is_answered_with_the_time_and_the_last_one_gives_the_status(guest):
     pulse, before = guest.boot(), time.time()
-    pulse.sendall(wire.REPORT.pack(True, -9, 2, 0))
-    assert before <= wire.CLOCK.unpack(pulse.recv(wire.CLOCK.size))[0] <= time.time()
+    pulse.sendall(wire.REPORT.pack(wire.ENDED, -9, 2, 0))
+    assert before <= wire.WORD.unpack(pulse.recv(wire.WORD.size))[1] <= time.time()
     guest.console.close()
     assert guest.verdict.result(30) == ""
     assert (guest.monitor.status, guest.monitor.usage.oom_kills) == (-9, 2)

@@ -110,6 +110,9 @@ class Driver(Protocol):
     def wait(self) -> Exit:
         """Block until the container has ended or the engine has gone. Never raises."""
 
+    def set_paused(self, full_id: str, paused: bool) -> None:
+        """Raises `SandboxStartError`."""
+
     def remove(self, sandbox_id: str) -> None:
         """Kill and remove the container, if there is one. Raises `SandboxStartError` if it may remain."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...errors import SandboxError, SandboxStartError
 from ...guest import vitals
 from ...plan import Limits
 from ..base import Ending, Enforced, Usage
@@ -101,6 +102,18 @@ class ContainerInstance:
             if asked and value and value <= asked + page + 1e-6:
                 enforced[name] = Enforced(value, by)
         return enforced
+
+    def pause(self) -> None:
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        try:
+            self._driver.set_paused(self._running.full_id, paused)
+        except SandboxStartError as error:
+            raise SandboxError(str(error)) from None
 
     def destroy(self) -> None:
         with self._lock:

@@ -6,7 +6,11 @@ accelerators  whether KVM works
 scratch       the writable disk
 shares        the host's files, served by virtiofsd
 vsock         the host's end of vsock, and who is let in
+ports         serial ports, which take its place in a machine that can be saved
 processes     the VMM and its helpers, confined
 monitor       the guest's console and pulse
 machine       all of these as an `Instance`
+memory        RAM that clones share, and how it is written out
+saving        a machine that can be saved, and its files
+qmp           QEMU's control socket
 """

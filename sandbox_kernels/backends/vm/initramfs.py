@@ -17,6 +17,7 @@ from ...images.vm import boot_files, cpio
 from ...linux import seccomp
 from ...plan import HOME, Plan
 from . import shares
+from .ports import Ports
 from .shape import Shape
 from .vsock import Door
 
@@ -37,7 +38,7 @@ def boot_file(plan: Plan, name: str) -> Path:
     )
 
 
-def build(plan: Plan, shape: Shape, door: Door, image_env: Mapping[str, str]) -> bytes:
+def build(plan: Plan, shape: Shape, door: Door | Ports, image_env: Mapping[str, str]) -> bytes:
     base = boot_file(plan, boot_files.INITRAMFS)
     if base.stat().st_size > min(_LARGEST_INITRAMFS, shape.ram // 4):
         raise SandboxStartError(f"{base} is too large for this guest. Raise `memory`, or use a smaller one.")
@@ -62,14 +63,15 @@ def build(plan: Plan, shape: Shape, door: Door, image_env: Mapping[str, str]) ->
         f"boot/vm/{each.name}": each.read_bytes() for each in source.iterdir() if each.name.endswith(".py")
     }
     files["init"] = source.joinpath("init.sh").read_bytes()
-    files["orders.sh"] = os.fsencode(_shell_orders(plan, env))
+    files["orders.sh"] = os.fsencode(_shell_orders(plan, env, ports=door.port is None))
     files["boot/orders.json"] = json.dumps(orders._asdict()).encode()
     return cpio.padded(base.read_bytes()) + cpio.archive(files)
 
 
-def _shell_orders(plan: Plan, env: Mapping[str, str]) -> str:
+def _shell_orders(plan: Plan, env: Mapping[str, str], *, ports: bool) -> str:
     tags = shares.tags(plan)
     modules = [*boot_files.MODULES, *(boot_files.MODULES_FOR_SHARES if tags else ())]
+    modules += boot_files.MODULES_FOR_PORTS if ports else ()
     if plan.python is None:
         root, pythons = "image", ["python3", "python"]
         folders = env["PATH"].split(":")
@@ -83,5 +85,6 @@ def _shell_orders(plan: Plan, env: Mapping[str, str]) -> str:
     # Lists are one item to a line, since a path can hold spaces and colons.
     lists = {"modules": modules, "shares": tags, "root": [root], "pythons": pythons, "folders": folders}
     lines = [f"{name}=" + shlex.quote("\n".join(items)) for name, items in lists.items()]
+    lines.append(f"ports={'yes' if ports else ''}")
     lines.append(shlex.join(["set", "--", *(f"{name}={value}" for name, value in env.items())]))
     return "\n".join(lines) + "\n"

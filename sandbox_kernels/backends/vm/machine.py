@@ -89,6 +89,18 @@ class Machine:
                 found[name] = dataclasses.replace(found[name], caveat=caveat)
         return found
 
+    def pause(self) -> None:
+        self._monitor.excused = True
+        try:
+            self._processes.pause()
+        except BaseException:
+            self._monitor.excused = False
+            raise
+
+    def resume(self) -> None:
+        self._processes.resume()
+        self._monitor.excused = False
+
     def destroy(self) -> None:
         self._end(asked=True)
 

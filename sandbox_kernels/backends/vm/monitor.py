@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import selectors
 import socket
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...errors import SandboxError
 from ...guest.vm import wire
 from ...text import Tail
 from ..base import Usage
+from .ports import Ports
 from .vsock import Door
 
 LONGEST_SILENCE = 30.0
@@ -29,11 +32,15 @@ class Patience:
 
 
 class Monitor:
-    def __init__(self, console: socket.socket, door: Door, patience: Patience | None) -> None:
+    def __init__(self, console: socket.socket, door: Door | Ports, patience: Patience | None) -> None:
         self._tail = Tail()
         self.status: int | None = None
         """The agent's, once init has reported it."""
         self.usage = Usage()
+        self.excused = False
+        """The host has stopped the machine, so its silence does not count."""
+        self._pulse: socket.socket | None = None
+        self._held = threading.Event()
         self._console = console
         self._door = door
         self._patience = patience
@@ -51,16 +58,38 @@ class Monitor:
                 before = time.monotonic()
                 ready = self._selector.select(wire.BEAT)
                 # Time in which this process was stopped too, or the host stalled, is not the guest's fault.
-                self._silence += min(time.monotonic() - before, 2 * wire.BEAT)
+                self._silence += 0 if self.excused else min(time.monotonic() - before, 2 * wire.BEAT)
                 for key, _ in ready:
                     key.data()
                 if self._patience and self._silence > self._patience.seconds:
                     return self._patience.complaint
             return ""
         finally:
+            self._pulse = None
+            self._held.set()
             self._door.close()
             for peer in self._door.admitted.values():
                 peer.close()
+
+    def hold(self) -> None:
+        """From another thread: have the guest get ready for a snapshot. `release` must follow."""
+        self._held.clear()
+        if not (self._tell(wire.HOLD) and self._held.wait(LONGEST_SILENCE) and self._pulse):
+            raise SandboxError("The microVM did not stand still for it.")
+        self.excused = True
+
+    def release(self) -> None:
+        self.excused = False
+        self._tell(wire.GO)
+
+    def _tell(self, kind: int) -> bool:
+        if (pulse := self._pulse) is None:
+            return False
+        try:
+            pulse.sendall(wire.WORD.pack(kind, time.time(), b"", b""))
+        except OSError:
+            return False
+        return True
 
     def last_words(self) -> str:
         return str(self._tail).replace(wire.UP.decode(), "").strip()
@@ -77,7 +106,7 @@ class Monitor:
         if self._door.attend():
             self._selector.unregister(self._door)
             self._door.close()
-            pulse = self._door.admitted[wire.PULSE]
+            pulse = self._pulse = self._door.admitted[wire.PULSE]
             pulse.setblocking(False)
             self._selector.register(pulse, selectors.EVENT_READ, lambda: self._feel(pulse))
             self._silence = 0
@@ -93,17 +122,15 @@ class Monitor:
         self._report += data
         if len(self._report) < wire.REPORT.size:
             return
-        ended, status, oom_kills, forks_refused = wire.REPORT.unpack(self._report)
+        phase, status, oom_kills, forks_refused = wire.REPORT.unpack(self._report)
         self._report, self._silence = b"", 0
         # A report can be a beat old, so a count of none must not overrule the agent's.
         self.usage = Usage(oom_kills=oom_kills or None, forks_refused=forks_refused or None)
-        if ended:  # The machine now has `LONGEST_SILENCE` to stop.
+        if phase == wire.ENDED:  # The machine now has `LONGEST_SILENCE` to stop.
             self.status = status
-        try:
-            pulse.sendall(wire.CLOCK.pack(time.time()))
-        except OSError:
-            ended = True
-        if ended:
+        if phase == wire.HELD:
+            self._held.set()
+        elif not self._tell(wire.TICK) or phase == wire.ENDED:
             self._selector.unregister(pulse)
 
 

@@ -16,6 +16,7 @@ from ...linux import seccomp
 from ...linux.confined import Confined
 from ...linux.confinement import Confinement
 from ...linux.limiter import Limiter
+from ...linux.pause import Pause
 from ...plan import Account, Mount
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
@@ -27,6 +28,7 @@ class Processes:
         self._account = account
         self._started: list[tuple[str, Confined]] = []
         self._endings: list[tuple[str, int | None]] = []
+        self._pause = Pause(limiter)
         self.any_ended = threading.Event()
 
     def start(
@@ -34,14 +36,16 @@ class Processes:
         argv: Sequence[str],
         mounts: Sequence[Mount] = (),
         *,
+        through: Sequence[str] = (),
         fds: Sequence[int] = (),
         stdio: int = subprocess.DEVNULL,
         devices: tuple[str, ...] = (),
         capabilities: tuple[str, ...] = (),
         syscalls: tuple[seccomp.Rule, ...] = seccomp.RULES,
     ) -> None:
+        """`through` is a command that ends by becoming `argv`."""
         confinement = Confinement(
-            argv=(*self._process_limit(), *argv),
+            argv=(*self._process_limit(), *through, *argv),
             account=self._account,
             mounts=(*_to_run(argv[0]), *mounts),
             devices=devices,
@@ -68,6 +72,12 @@ class Processes:
         """Where there is no cgroup, show them to the watchdog. Call it once all are known to be running."""
         for _, confined in self._started:
             confined.begin_watching()
+
+    def pause(self) -> None:
+        self._pause.begin([confined for _, confined in self._started])
+
+    def resume(self) -> None:
+        self._pause.end()
 
     def first_ending(self) -> tuple[str, int | None] | None:
         """The name and status of the process that ended first. The others may only have followed it."""

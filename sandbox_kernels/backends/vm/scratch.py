@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from ... import sparse
 from ...errors import SandboxStartError
 from ...images.vm import programs
 from ...locations import cache_dir
@@ -22,8 +24,8 @@ _FORMAT = (
 
 
 @contextmanager
-def scratch_disk(size: int | None) -> Iterator[int]:
-    """The descriptor of an empty ext4 disk. With no size, it is as large as the free space."""
+def scratch_disk(size: int | None, saved: Path | None = None) -> Iterator[int]:
+    """The descriptor of an empty ext4 disk, or of a copy of one. With no size, it is as large as the free space."""
     mke2fs = programs.find("mke2fs", "the package e2fsprogs")
     # Not in the runtime folder or /tmp, which are often held in memory.
     folder = cache_dir() / "vm"
@@ -37,5 +39,9 @@ def scratch_disk(size: int | None) -> Iterator[int]:
             "Set XDG_CACHE_HOME to a writable folder, or lower `disk`."
         ) from None
     with disk:
-        programs.run(mke2fs, *_FORMAT, f"/proc/self/fd/{disk.fileno()}", fds=[disk.fileno()])
+        if saved is None:
+            programs.run(mke2fs, *_FORMAT, f"/proc/self/fd/{disk.fileno()}", fds=[disk.fileno()])
+        else:
+            with open(saved, "rb") as source:
+                sparse.copy(source.fileno(), disk.fileno())
         yield disk.fileno()

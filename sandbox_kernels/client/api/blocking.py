@@ -13,9 +13,11 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from ...errors import SandboxError
+from . import snapshot as saved
 from .outputs import Output
 from .result import CellResult
 from .sandbox import AsyncSandbox, Usage
+from .snapshot import Snapshot
 from .transfer import FileEntry, GuestPath
 
 if TYPE_CHECKING:
@@ -83,9 +85,13 @@ class Sandbox:
     """
 
     def __init__(self, *, kernel: str | os.PathLike[str] | None = None, **settings: object) -> None:
-        self._box = AsyncSandbox(kernel=kernel, **settings)
+        self._adopt(AsyncSandbox(kernel=kernel, **settings))
+
+    def _adopt(self, box: AsyncSandbox) -> Self:
+        self._box = box
         self._thread = _LoopThread()
-        weakref.finalize(self, self._thread.abandon, self._box)
+        weakref.finalize(self, self._thread.abandon, box)
+        return self
 
     def __enter__(self) -> Self:
         try:
@@ -130,6 +136,42 @@ class Sandbox:
 
     def restart(self) -> None:
         self._call(self._box.restart())
+
+    def pause(self) -> None:
+        self._call(self._box.pause())
+
+    def resume(self) -> None:
+        self._call(self._box.resume())
+
+    def snapshot(self) -> Snapshot:
+        return self._call(self._box.snapshot())
+
+    def rollback(self, snapshot: Snapshot | str) -> None:
+        self._call(self._box.rollback(snapshot))
+
+    def fork(self, count: int = 1) -> list[Self]:
+        passing, boxes = self._call(self._box._clones(count))
+        clones = [self.__new__(type(self))._adopt(box) for box in boxes]
+        try:
+            for start in [clone._thread.submit(clone._box.__aenter__()) for clone in clones]:
+                start.result()
+        except BaseException:
+            for clone in clones:
+                clone.close()
+            raise
+        finally:
+            passing.remove()
+        return clones
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot | str, **settings: object) -> Self:
+        return (
+            cls.__new__(cls)._adopt(AsyncSandbox._from(saved.find(snapshot), "restore", settings)).__enter__()
+        )
+
+    @staticmethod
+    def snapshots() -> list[Snapshot]:
+        return AsyncSandbox.snapshots()
 
     @overload
     def read_file(self, path: GuestPath, *, offset: int = 0, size: int | None = None) -> bytes: ...

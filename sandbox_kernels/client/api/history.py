@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +39,12 @@ class History:
             oldest, size = self._kept.popleft()
             oldest["outputs"] = [{"output_type": "stream", "name": "stderr", "text": _DROPPED}]
             self._size -= size
+
+    def copy(self) -> History:
+        twin = History(self._budget)
+        twin._cells, twin._kept = copy.deepcopy((self._cells, self._kept))
+        twin._size = self._size
+        return twin
 
     def note(self, text: str) -> None:
         self._append("markdown", f"*{text}*")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from ... import snapshots
 from ...errors import SandboxError, SandboxStartError
 from ...provisioner import SandboxProvisioner
 from ..manager import SandboxKernelManager
@@ -41,6 +43,10 @@ class Kernel:
         """Held while the kernel starts or stops. It is never held by someone who waits for `_turn`."""
         self._stopping: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._origin: dict[str, str | None] = {}
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+        self._transfers: set[asyncio.Event] = set()
 
     @property
     def language(self) -> str:
@@ -57,6 +63,7 @@ class Kernel:
 
     async def run(self, code: str, timeout: float | None, on_output: OnOutput | None) -> CellResult:
         """`on_output` must neither block nor raise."""
+        self._refuse_if_paused()
         await self._turn.acquire()
         try:
             execution = await self._attempt(code, timeout, on_output)
@@ -90,6 +97,52 @@ class Kernel:
                     self.history.note("The kernel was restarted.")
         await self.ready()
 
+    async def set_paused(self, paused: bool) -> None:
+        """It goes on if the caller is cancelled."""
+        await asyncio.shield(self._pause() if paused else self._resume())
+
+    async def snapshot(self, *, lasting: bool) -> str:
+        """Gives its id. It waits for the cells that were given earlier."""
+        snapshots.require(self.options.settings)
+        self._refuse_if_paused()
+        async with self._turn:
+            await self.status()
+            if self._unreported:
+                raise SandboxError(f"No snapshot was taken, since this is a new kernel. {self._unreported}")
+            await self._await_transfers()
+            return str(await self._provisioner.call("snapshot", notes=self.options.notes(), lasting=lasting))
+
+    def start_from(self, stored: snapshots.Stored, occasion: str) -> None:
+        """For the next start only."""
+        self._origin = {"snapshot": stored.id, "occasion": occasion}
+        self.options.guest_workspace = stored.facts["cwd"]
+
+    async def roll_back(self, stored: snapshots.Stored) -> None:
+        async with self._life:
+            if self._closing is None:
+                if self._alive and await self._manager.is_alive():  # A refusal must not cost its variables.
+                    await self._provisioner.call("check_snapshot", id=stored.id)
+                self.start_from(stored, "rollback")
+                self._unreported = "The last one ended in a rollback that did not finish."
+                try:
+                    await self._start()
+                finally:
+                    self._origin = {}
+                self._unreported = None
+                self.history.note(f"The kernel was rolled back to snapshot {stored.id}.")
+        await self.ready()
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        """A pause or a snapshot waits for the block's end."""
+        self._refuse_if_paused()
+        self._transfers.add(over := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._transfers.remove(over)
+            over.set()
+
     async def status(self) -> dict[str, Any]:
         """The gateway's report on a live kernel."""
         for _ in range(2):
@@ -121,12 +174,36 @@ class Kernel:
         assert isinstance(self._manager.provisioner, SandboxProvisioner)
         return self._manager.provisioner
 
+    def _refuse_if_paused(self) -> None:
+        if not self._unpaused.is_set():
+            raise SandboxError("The sandbox is paused. Call `resume` first.")
+
+    async def _await_transfers(self) -> None:
+        while self._transfers:
+            await next(iter(self._transfers)).wait()
+
+    async def _pause(self) -> None:
+        await self.status()
+        await self._await_transfers()
+        await self._provisioner.call("pause")
+        self._unpaused.clear()
+
+    async def _resume(self) -> None:
+        try:
+            if self._alive:
+                await self._provisioner.call("resume")
+        except SandboxError:
+            if (await self._manager.status()).get("state") == "paused":  # Else the next cell finds it dead.
+                raise
+        self._unpaused.set()
+
     async def _start(self) -> None:
         await self._end(gently=False)
         try:
             self._private = self._private or PrivateFolder.take()
             self._manager.sandbox_successors = self.options.successors
             self.options.move_into(self._private)
+            self._manager.sandbox_origin = self._origin | {"guest_workspace": self.options.guest_workspace}
             await self._manager.start_kernel(cwd=self.options.folder)
             self._channels = Channels(self._manager)
             info = (await self._channels.greet()).get("language_info")
@@ -135,11 +212,12 @@ class Kernel:
                 f"The sandbox did not start: {error or 'its kernel did not answer.'}"
             ) from error
         self.language_info = info if isinstance(info, dict) else {}
-        self._alive = True
+        self._alive, self._origin = True, {}
 
     async def _end(self, *, gently: bool) -> None:
         """End the kernel but not its gateway. `gently` lets an idle one flush its files first."""
-        was_idle, self._alive = self._alive and self._running is None, False
+        was_idle, self._alive = self._alive and self._running is None and self._unpaused.is_set(), False
+        self._unpaused.set()
         if gently and was_idle and await self._manager.is_alive():
             await self._manager.shutdown_kernel(restart=True)
         elif self._manager.provisioner is not None:
@@ -182,6 +260,9 @@ class Kernel:
             for _ in range(_INTERRUPTS):
                 if not following.done():
                     await self.interrupt()
+                    await asyncio.wait([following], timeout=_INTERRUPT_SECONDS)
+                while not (following.done() or self._unpaused.is_set()):
+                    await self._unpaused.wait()
                     await asyncio.wait([following], timeout=_INTERRUPT_SECONDS)
             if not following.done():
                 await self._provisioner.kill()

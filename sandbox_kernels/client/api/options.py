@@ -12,7 +12,7 @@ from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec
 
-from ... import settings
+from ... import settings, snapshots
 from ...control.requests import StartRequest, spec_settings
 from ...errors import SettingsError
 from ...policy import SecurityPolicy
@@ -23,22 +23,58 @@ from .. import kernelspecs
 from .private import PrivateFolder
 
 _NO_TIMEOUT = 1e6
+_OWN_WORKSPACE = "/workspace"
+_ALWAYS_KEPT = {
+    *("backend", "accel", "image", "command", "memory", "cpus", "pids", "disk", "workspace_mode", "mounts"),
+    *("policy", "allow_hosts", "cell_timeout", "max_output"),
+}
+"""These go with a snapshot even where they had their default."""
+_LEFT_BEHIND = {"protect", "expose", "env_file"}
+"""These name paths of a workspace that a clone does not have."""
 
 
 class Options:
-    def __init__(self, kernel: str | os.PathLike[str] | None, given: Mapping[str, object]) -> None:
-        """Raises `SettingsError`."""
+    def __init__(
+        self,
+        kernel: str | os.PathLike[str] | None,
+        given: Mapping[str, object],
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`notes`, from a snapshot, take the kernelspec's place. Raises `SettingsError`."""
         self.folder = os.getcwd()
-        found = kernelspecs.locate(os.fspath(kernel or kernelspecs.DEFAULT))
-        self.spec = kernelspecs.load(found)
-        self.spec_was_sandboxed = kernelspecs.is_sandboxed(KernelSpec.from_resource_dir(found))
-        self.overrides = dict(given)
-        policy = given.get("policy")
-        self._policy = _as_toml(policy) if isinstance(policy, SecurityPolicy) else None
+        if notes is None:
+            found = kernelspecs.locate(os.fspath(kernel or kernelspecs.DEFAULT))
+            self.spec = kernelspecs.load(found)
+            self.spec_was_sandboxed = kernelspecs.is_sandboxed(KernelSpec.from_resource_dir(found))
+            self.overrides, self._policy = dict(given), None
+        else:
+            self.spec, self.spec_was_sandboxed = KernelSpec(**notes["spec"]), notes["spec_was_sandboxed"]
+            self.overrides, self._policy = {**notes["settings"], **given}, notes["policy"]
+        if "policy" in given:
+            self._policy = _as_toml(policy) if isinstance(policy := given["policy"], SecurityPolicy) else None
         if self._policy is not None:
-            del self.overrides["policy"]
+            self.overrides.pop("policy", None)
         self.settings = self._resolve()
         self.has_own_workspace = self.settings.workspace is None
+        self.guest_workspace = None
+        """Where the guest has its workspace, if not at the host's path."""
+        if self.has_own_workspace and not snapshots.lacking(self.settings):
+            self.guest_workspace = _OWN_WORKSPACE  # The same for all, so that they share a cached start.
+
+    def notes(self) -> dict[str, Any]:
+        """JSON from which another process can make the same options, but with a workspace of its own."""
+        kept = (_ALWAYS_KEPT | set(self.settings.chosen)) - _LEFT_BEHIND
+        found = {name: value for name, value in self.settings.to_json().items() if name in kept}
+        spec: dict[str, Any] = self.spec.to_dict() | {"name": self.spec.name}
+        spec["metadata"] = spec["metadata"] | {
+            "kernel_provisioner": {"provisioner_name": kernelspecs.PROVISIONER}
+        }
+        return {
+            "spec": spec,
+            "spec_was_sandboxed": self.spec_was_sandboxed,
+            "settings": found | {"workspace": None},
+            "policy": self._policy,
+        }
 
     def move_into(self, private: PrivateFolder) -> None:
         """Put there what was given as no path: the workspace, and a policy that is an object."""

@@ -10,20 +10,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import IO, TYPE_CHECKING, Self, overload
 
+from ...snapshots import Stored, require
 from ...text import format_size, one_line
 from . import packages as requirements
+from . import snapshot as saved
 from . import transfer, wording
 from .execution import OnOutput
 from .kernel import Kernel
 from .options import Options, cell_timeout
 from .outputs import Output
 from .result import CellResult
+from .snapshot import Snapshot
 from .transfer import FileEntry, GuestPath
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
 _LONGEST_CELL = 32 << 20
+_MOST_CLONES = 64
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,75 @@ class AsyncSandbox:
         """Replace the kernel. A running cell ends with `SandboxDied`. Installed packages stay."""
         await self._kernel.restart()
 
+    async def pause(self) -> None:
+        """Stop all that runs in the sandbox, and with it the running cell's timeout.
+
+        Until `resume`, running a cell or using a file raises `SandboxError`.
+        """
+        await self._kernel.set_paused(True)
+
+    async def resume(self) -> None:
+        await self._kernel.set_paused(False)
+
+    async def snapshot(self) -> Snapshot:
+        """Save memory, processes, scratch files and the workspace's copy, after the cells that were given earlier.
+
+        This and the next three need a microVM with an `image` and a copied workspace, or raise `SandboxError`.
+        """
+        return saved.describe(await self._kernel.snapshot(lasting=True))
+
+    async def rollback(self, snapshot: Snapshot | str) -> None:
+        """Undo every cell since the snapshot. A running cell ends with `SandboxDied`.
+
+        Workspace files that only cells have changed go back too. A snapshot that is refused changes nothing.
+        """
+        require(self._kernel.options.settings)
+        await self._kernel.roll_back(saved.find(snapshot))
+
+    async def fork(self, count: int = 1) -> list[Self]:
+        """Running copies of this sandbox, each with a private workspace. Close each; if one fails, none is left."""
+        passing, clones = await self._clones(count)
+        try:
+            await asyncio.gather(*(clone.__aenter__() for clone in clones))
+        except BaseException:
+            await asyncio.gather(*(clone.close() for clone in clones))
+            raise
+        finally:
+            passing.remove()
+        return clones
+
+    @classmethod
+    async def restore(cls, snapshot: Snapshot | str, **settings: object) -> Self:
+        """A running sandbox, as the snapshot's was. It has that one's settings, and a private workspace.
+
+        Keywords change settings, except those that are built into the machine, such as `image` and `memory`.
+        Raises `SandboxStartError` if the snapshot is missing, damaged, or made for another VMM or CPU.
+        """
+        return await cls._from(saved.find(snapshot), "restore", settings).__aenter__()
+
+    @staticmethod
+    def snapshots() -> list[Snapshot]:
+        """All of this user's, the oldest first."""
+        return saved.listing()
+
+    @classmethod
+    def _from(cls, stored: Stored, occasion: str, settings: dict[str, object]) -> Self:
+        """It has not started."""
+        box = cls.__new__(cls)
+        box._kernel = Kernel(Options(None, settings, stored.session()["client"]))
+        box._kernel.start_from(stored, occasion)
+        return box
+
+    async def _clones(self, count: int) -> tuple[Snapshot, list[Self]]:
+        """Start them, and then remove the snapshot. At the latest, it goes with this kernel."""
+        if type(count) is not int or not 1 <= count <= _MOST_CLONES:
+            raise ValueError(f"`count` must be a whole number from 1 to {_MOST_CLONES}.")
+        stored = saved.find(await self._kernel.snapshot(lasting=False))
+        clones = [self._from(stored, "fork", {}) for _ in range(count)]
+        for clone in clones:
+            clone._kernel.history = self._kernel.history.copy()
+        return Snapshot(stored.id), clones
+
     @overload
     async def read_file(self, path: GuestPath, *, offset: int = 0, size: int | None = None) -> bytes: ...
     @overload
@@ -126,7 +199,8 @@ class AsyncSandbox:
         for more than `max_output` bytes unless `size` allows them.
         """
         buffer, limit = io.BytesIO(), self._kernel.options.settings.max_output
-        await transfer.read(self._kernel.connect, path, buffer if to is None else to, offset, size, limit)
+        with self._kernel.transferring():
+            await transfer.read(self._kernel.connect, path, buffer if to is None else to, offset, size, limit)
         return buffer.getvalue() if to is None else None
 
     async def write_file(self, path: GuestPath, data: bytes | str | IO[bytes] | IO[str]) -> None:
@@ -135,11 +209,13 @@ class AsyncSandbox:
             data = io.BytesIO(data.encode() if isinstance(data, str) else data)
         elif not hasattr(data, "read"):
             raise TypeError(f"`data` must be bytes, text or an open file, not {type(data).__name__}.")
-        await transfer.write(self._kernel.connect, path, data)
+        with self._kernel.transferring():
+            await transfer.write(self._kernel.connect, path, data)
 
     async def list_files(self, path: GuestPath = ".", *, recursive: bool = False) -> list[FileEntry]:
         """What a folder holds, sorted by path."""
-        return await transfer.list_entries(self._kernel.connect, path, bool(recursive))
+        with self._kernel.transferring():
+            return await transfer.list_entries(self._kernel.connect, path, bool(recursive))
 
     async def usage(self) -> Usage:
         figures = (await self._kernel.status())["usage"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from ...errors import SandboxError, SandboxStartError, SettingsError
@@ -23,12 +23,18 @@ class Lease:
     timer: asyncio.TimerHandle | None = None
 
 
+def check_name(name: str, of: str = "sandbox") -> None:
+    if not _NAME.fullmatch(name):
+        raise SandboxError(f"A {of}'s name is up to 64 letters, digits, dots, dashes and underscores.")
+
+
 class Pool:
     def __init__(self, make: Callable[[], AsyncSandbox], most: int, idle_seconds: float | None) -> None:
         self._make = make
         self._most = most
         self._idle_seconds = idle_seconds
         self._open: dict[str, Lease] = {}
+        self._forking: set[str] = set()
         self._expired: dict[str, None] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -45,8 +51,7 @@ class Pool:
     @contextlib.asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[AsyncSandbox]:
         """The sandbox of this name, which is made if need be. It does not expire meanwhile."""
-        if not _NAME.fullmatch(name):
-            raise SandboxError("A sandbox's name is up to 64 letters, digits, dots, dashes and underscores.")
+        check_name(name)
         while name not in self._open and self._closing:  # Those count until they are gone.
             await asyncio.wait(self._closing)
         is_new = name not in self._open
@@ -62,8 +67,24 @@ class Pool:
             raise
         finally:
             lease.users -= 1
-            if not lease.users and self._idle_seconds is not None and self._open.get(name) is lease:
-                lease.timer = asyncio.get_running_loop().call_later(self._idle_seconds, self._expire, name)
+            if not lease.users and self._open.get(name) is lease:
+                self._start_timer(name)
+
+    async def fork(self, box: AsyncSandbox, names: Sequence[str]) -> None:
+        """Open a clone of `box` under each of these names, or none at all."""
+        for name in names:
+            check_name(name)
+            if name in self._open or names.count(name) > 1:
+                raise SandboxError(f"The name `{name}` is taken. Each fork needs a new one.")
+        self._check_room(names)
+        self._forking.update(names)
+        try:
+            for name, clone in zip(names, await box.fork(len(names)), strict=True):
+                self._open[name] = Lease(clone)
+                self._expired.pop(name, None)
+                self._start_timer(name)
+        finally:
+            self._forking.difference_update(names)
 
     async def close(self, name: str) -> None:
         if name not in self._open:
@@ -76,12 +97,22 @@ class Pool:
         if self._closing:
             await asyncio.wait(self._closing)
 
-    def _add(self, name: str) -> Lease:
-        if len(self._open) >= self._most:
+    def _start_timer(self, name: str) -> None:
+        if self._idle_seconds is not None:
+            loop = asyncio.get_running_loop()
+            self._open[name].timer = loop.call_later(self._idle_seconds, self._expire, name)
+
+    def _check_room(self, names: Sequence[str]) -> None:
+        if coming := self._forking.intersection(names):
+            raise SandboxError(f"`{min(coming)}` is a fork that is still starting.")
+        if len(self._open) + len(self._forking) + len(names) > self._most:
             raise SandboxError(
                 f"No more than {self._most} sandboxes can be open (the server's --max-sandboxes). "
                 f"Use one of them, or end one with close_sandbox: {', '.join(self._open)}."
             )
+
+    def _add(self, name: str) -> Lease:
+        self._check_room([name])
         self._open[name] = Lease(self._make())
         return self._open[name]
 

@@ -11,6 +11,7 @@ import anyio
 from mcp.server import MCPServer
 from mcp.types import ToolAnnotations
 
+from ... import snapshots
 from ..api import packages, wording
 from ..api.options import Options
 from ..api.sandbox import AsyncSandbox
@@ -34,6 +35,7 @@ def make_server(
             yield
         finally:
             with anyio.CancelScope(shield=True):
+                tools.remove_snapshots()
                 await pool.close_all()
 
     server = MCPServer(
@@ -62,6 +64,9 @@ def make_server(
         offer(tool, reads=True)
     for change in (tools.write_file, tools.restart, tools.close_sandbox):
         offer(change)
+    if not snapshots.lacking(settings):
+        for branching in (tools.snapshot, tools.rollback, tools.fork):
+            offer(branching)
     return server
 
 

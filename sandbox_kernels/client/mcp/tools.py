@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
@@ -13,8 +14,9 @@ from ...errors import SandboxError
 from ...text import format_size, one_line, printable
 from ..api import packages as requirements
 from ..api.sandbox import AsyncSandbox
+from ..api.snapshot import Snapshot
 from . import content
-from .pool import Pool
+from .pool import Pool, check_name
 
 Name = Annotated[str, Field(description="Which sandbox. A new name starts one, with variables of its own.")]
 Path = Annotated[
@@ -26,12 +28,15 @@ Seconds = Annotated[
 ]
 
 _DEFAULT = "default"
+MOST_SNAPSHOTS = 8
 
 
 class Tools:
     def __init__(self, pool: Pool, cell_timeout: float | None) -> None:
         self._pool = pool
         self._cell_timeout = cell_timeout
+        self._snapshots: dict[str, Snapshot] = {}
+        self._saving = asyncio.Lock()
 
     async def execute_code(
         self, code: str, sandbox: Name = _DEFAULT, timeout: Seconds = None
@@ -102,6 +107,67 @@ class Tools:
             return content.text("The kernel was restarted.")
 
         return await self._in(sandbox, work)
+
+    async def snapshot(
+        self,
+        name: Annotated[str, Field(description="Replaces a snapshot of this name.")],
+        sandbox: Name = _DEFAULT,
+    ) -> CallToolResult:
+        """Save the sandbox's variables, processes and files under a name, for `rollback`."""
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            check_name(name, "snapshot")
+            async with self._saving:
+                if name not in self._snapshots and len(self._snapshots) >= MOST_SNAPSHOTS:
+                    raise SandboxError(
+                        f"No more than {MOST_SNAPSHOTS} snapshots are kept. Reuse a name: {self._saved}."
+                    )
+                new = await box.snapshot()
+                old, self._snapshots[name] = self._snapshots.get(name), new
+            if old is not None:
+                old.remove()
+            return content.text(f"Saved as {name}.")
+
+        return await self._in(sandbox, work)
+
+    async def rollback(
+        self, name: Annotated[str, Field(description="The snapshot's.")], sandbox: Name = _DEFAULT
+    ) -> CallToolResult:
+        """Put a sandbox in the state of a snapshot, which undoes all code run since. It may be another sandbox's."""
+        if name not in self._snapshots:
+            return content.text(
+                f"No snapshot is named `{one_line(name, 64)}`. There are: {self._saved}.", failed=True
+            )
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            await box.rollback(self._snapshots[name])
+            return content.text(f"Rolled back to {name}.")
+
+        return await self._in(sandbox, work)
+
+    async def fork(
+        self,
+        names: Annotated[
+            list[str], Field(min_length=1, max_length=64, description="One for each new sandbox.")
+        ],
+        sandbox: Name = _DEFAULT,
+    ) -> CallToolResult:
+        """Copy a running sandbox into new ones. Each has its variables and its own copy of its files."""
+
+        async def work(box: AsyncSandbox) -> CallToolResult:
+            await self._pool.fork(box, names)
+            return content.text(f"Forked {sandbox} into {', '.join(names)}.")
+
+        return await self._in(sandbox, work)
+
+    def remove_snapshots(self) -> None:
+        """Not a tool: the server is ending."""
+        while self._snapshots:
+            self._snapshots.popitem()[1].remove()
+
+    @property
+    def _saved(self) -> str:
+        return ", ".join(self._snapshots) or "none"
 
     async def list_sandboxes(self) -> CallToolResult:
         """List the sandboxes that are open."""

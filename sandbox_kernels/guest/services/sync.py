@@ -26,6 +26,7 @@ from ..tree import (
     Reading,
     Stamp,
     Tree,
+    ancestry,
     kind_of,
     link_content,
 )
@@ -50,6 +51,7 @@ class Sync(Service):
     def serve(self, connection: socket.socket) -> None:
         records = Records(connection)
         answers = {"list": self._list, "get": self._get, "settle": self._settle, "put": self._put}
+        answers["unlearn"] = self._unlearn
         with self._lock, contextlib.suppress(Garbled):
             self._offered = {}
             while True:
@@ -62,6 +64,20 @@ class Sync(Service):
 
     def _keeps(self, path: str, is_folder: bool) -> bool:
         return not (path in self._skipped and (is_folder or path in self._mounted)) and PART not in path
+
+    def _unlearn(self, records: Records) -> None:
+        """After a restore, the host says where its folder is not as the index has it."""
+        for record in records.receive_all():
+            if not (path := record["path"]):
+                self._index.clear()
+                self._skipped = set(self._mounted)
+            elif record["has"] is None:
+                self._index.pop(path, None)
+            else:
+                for folder in ancestry(path.rpartition("/")[0]):
+                    self._index.setdefault(folder, Entry(FOLDER_STAMP, FOLDER))
+                self._index[path] = Entry(FOLDER_STAMP if record["has"] == FOLDER else None, record["has"])
+        records.send()
 
     def _list(self, records: Records) -> None:
         tops = [record["path"] for record in records.receive_all()]

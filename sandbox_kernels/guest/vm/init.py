@@ -45,22 +45,26 @@ def _run(orders: wire.Orders) -> None:
     init.beat()
     agent = os.fork()
     if not agent:
-        _become_agent(orders, cgroup, link, init.agent_stderr)
+        _become_agent(orders, cgroup, link, init)
     os.close(link)
     init.supervise(agent)
 
 
 def _dial(orders: wire.Orders, purpose: bytes) -> int:
-    descriptor = syscalls.dial_host(orders.port)
+    descriptor = wire.PORT_FDS[purpose] if orders.port is None else syscalls.dial_host(orders.port)
+    os.set_inheritable(descriptor, False)
     os.write(descriptor, bytes.fromhex(orders.token) + purpose)
     return descriptor
 
 
-def _become_agent(orders: wire.Orders, cgroup: limits.Cgroup, link: int, stderr: int) -> None:
+def _become_agent(orders: wire.Orders, cgroup: limits.Cgroup, link: int, init: _Init) -> None:
     try:
-        for target, source in enumerate((link, link, stderr)):
+        for target, source in enumerate((link, link, init.agent_stderr)):
             os.dup2(source, target)
-        os.fchown(stderr, orders.uid, orders.gid)  # So that /dev/stderr can be opened.
+        os.fchown(2, orders.uid, orders.gid)  # So that /dev/stderr can be opened.
+        if orders.port is None:
+            os.set_inheritable(init.agent_renewals, True)
+            orders.env[wire.RENEWALS] = str(init.agent_renewals)
         os.setsid()
         cgroup.join()
         syscalls.forgo_privileges(bytes.fromhex(orders.seccomp))
@@ -81,6 +85,8 @@ class _Init:
         self._pulse = pulse
         self._cgroup = cgroup
         self._stderr, self.agent_stderr = os.pipe()
+        self.agent_renewals, self._renewals = os.pipe()
+        self._must_hold = False
         self._unsaid = b""
         self._deaths, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -94,6 +100,8 @@ class _Init:
             if time.monotonic() >= next_beat:
                 self.beat()
                 next_beat = time.monotonic() + wire.BEAT
+            if self._must_hold:
+                self._hold()
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
         self._listen(0)
@@ -105,19 +113,47 @@ class _Init:
         """Report, and take the host's time: the guest's clock stands still while a laptop sleeps."""
         os.write(1, self._unsaid)
         self._unsaid = b""
-        events = self._cgroup.count("memory.events", "oom_kill"), self._cgroup.count("pids.events", "max")
         sent = time.monotonic()
-        os.write(self._pulse, wire.REPORT.pack(status is not None, status or 0, *events))
-        answer = os.read(self._pulse, wire.CLOCK.size)
-        if not answer:
-            raise ConnectionError("the host has hung up")
-        delay = time.monotonic() - sent
-        (now,) = wire.CLOCK.unpack(answer)
-        if abs(now - time.time()) > delay + 0.05:
+        self._report(wire.RUNNING if status is None else wire.ENDED, status or 0)
+        while (now := self._hear(wire.TICK)) is None:
+            pass
+        if abs(now - time.time()) > time.monotonic() - sent + 0.05:
             time.clock_settime(time.CLOCK_REALTIME, now)
 
+    def _hold(self) -> None:
+        """A snapshot is taken in here, so each machine that is restored from it goes on from here too."""
+        self._cgroup.freeze()
+        self._report(wire.HELD, 0)
+        while self._must_hold:
+            self._hear()
+        self._cgroup.thaw()
+
+    def _report(self, phase: int, status: int) -> None:
+        events = self._cgroup.count("memory.events", "oom_kill"), self._cgroup.count("pids.events", "max")
+        os.write(self._pulse, wire.REPORT.pack(phase, status, *events))
+
+    def _hear(self, awaited: int | None = None) -> float | None:
+        """Take one word from the host. Gives the time in it, if it is of the kind that is awaited."""
+        word = b""
+        while len(word) < wire.WORD.size:
+            if not (more := os.read(self._pulse, wire.WORD.size - len(word))):
+                raise ConnectionError("the host has hung up")
+            word += more
+        kind, now, seed, marker = wire.WORD.unpack(word)
+        if kind in (wire.GO, wire.RENEW):
+            time.clock_settime(time.CLOCK_REALTIME, now)
+        if kind == wire.RENEW:
+            syscalls.reseed(seed)
+            os.write(self._renewals, marker)
+        if kind != wire.TICK:
+            self._must_hold = kind == wire.HOLD
+        return now if kind == awaited else None
+
     def _listen(self, timeout: float) -> None:
-        for descriptor in select.select([self._stderr, self._deaths], [], [], timeout)[0]:
+        for descriptor in select.select([self._stderr, self._deaths, self._pulse], [], [], timeout)[0]:
+            if descriptor == self._pulse:
+                self._hear()
+                continue
             data = os.read(descriptor, 1 << 16)
             if descriptor == self._stderr:
                 self._unsaid = (self._unsaid + data)[-_CONSOLE_BUDGET:]

@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # Loads the drivers, mounts the guest's root, and becomes the Python half of init inside it.
-# /orders.sh sets: modules, root (the share's tag, or "image"), shares, folders, pythons, and "$@",
+# /orders.sh sets: modules, root (the share's tag, or "image"), shares, ports, folders, pythons, and "$@",
 # which is Python's environment.
 echo "sandbox-kernels: the guest is up"
 set -e
@@ -48,6 +48,15 @@ else
     mount -o remount,bind,ro,nosuid,nodev /root
 fi
 mount -o move /stage /root/dev
+if [ "$ports" ]; then
+    # The driver learns of its ports a moment after it has loaded.
+    for _ in $(seq 100); do
+        [ -e /dev/vport*p2 ] && break
+        sleep 0.1
+    done
+    [ -e /dev/vport*p2 ] || echo "The guest's kernel found no serial port. It needs virtio_console."
+    exec 3<>"$(echo /dev/vport*p1)" 4<>"$(echo /dev/vport*p2)"
+fi
 
 for python in $pythons; do
     for folder in $folders; do

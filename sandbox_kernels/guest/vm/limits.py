@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import resource
+import time
 
 from .syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT, mount
 
 _ROOT = "/sys/fs/cgroup"
 _MANY = 1 << 20
+_FREEZE_SECONDS = 10
 
 # Linux derives these from the size of RAM. With its usual overcommit rule, an allocation that the host would
 # grant and never fill fails at once in a small guest.
@@ -26,11 +28,21 @@ class Cgroup:
         for name, value in settings.items():
             _write(f"{_ROOT}/kernel/{name}", value)
         self._members = os.open(f"{_ROOT}/kernel/cgroup.procs", os.O_WRONLY)
+        self._freezer = os.open(f"{_ROOT}/kernel/cgroup.freeze", os.O_WRONLY)
         mount(f"{_ROOT}/kernel", _ROOT, flags=MS_BIND)
         mount("", _ROOT, flags=MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
     def join(self) -> None:
         os.write(self._members, b"0")
+
+    def freeze(self) -> None:
+        os.write(self._freezer, b"1")
+        give_up = time.monotonic() + _FREEZE_SECONDS  # One that is stuck in Linux freezes as it comes out.
+        while not self.count("cgroup.events", "frozen") and time.monotonic() < give_up:
+            time.sleep(0.002)
+
+    def thaw(self) -> None:
+        os.write(self._freezer, b"0")
 
     def count(self, file: str, event: str) -> int:
         with open(f"{_ROOT}/{file}") as lines:

@@ -13,6 +13,7 @@ _AF_VSOCK, _HOST_CID = 40, 2
 _SOCK_STREAM, _SOL_SOCKET_VSOCK, _VSOCK_CONNECT_TIMEOUT = 1, 40, 6
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 2, 24, 38
 _SYS_REBOOT, _REBOOT_MAGIC, _REBOOT_RESTART = 169, (0xFEE1DEAD, 0x28121969), 0x01234567
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,6 +62,13 @@ def raise_loopback() -> None:
     descriptor = _call("socket", af_inet, sock_dgram, 0)
     _call("ioctl", descriptor, set_flags, struct.pack("16sH22x", b"lo", up))
     os.close(descriptor)
+
+
+def reseed(seed: bytes) -> None:
+    """Mix this into Linux's entropy, and have its generator start anew from that at once."""
+    with open("/dev/urandom", "wb") as device:
+        _call("ioctl", device.fileno(), _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        _call("ioctl", device.fileno(), _RNDRESEEDCRNG, 0)
 
 
 def forgo_privileges(seccomp: bytes) -> None:

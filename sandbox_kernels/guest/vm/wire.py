@@ -2,7 +2,12 @@
 
 The host puts `Orders` in the initramfs. Init dials the host twice, and opens each connection with the token
 and the connection's purpose. It hands the link to the agent, and keeps the pulse: there it sends a `REPORT`
-every `BEAT` seconds, which the host answers with its `CLOCK`, and a last one when the agent has ended.
+every `BEAT` seconds, which the host answers with a `TICK`, and a last one when the agent has ended. Where the
+orders name no vsock port, the two connections are virtio-serial ports, which last through a snapshot.
+
+For a snapshot the host sends `HOLD`. Init freezes the agent's cgroup, reports `HELD`, and waits: that is the
+state that is saved. The original then hears `GO`. A restored machine hears `RENEW`, with entropy and a marker,
+which init passes to the agent. Each end of the link writes the marker, and drops all that comes before it.
 """
 
 from __future__ import annotations
@@ -18,13 +23,22 @@ PULSE = b"P"
 LINK = b"L"
 
 BEAT = 1.0
-REPORT = struct.Struct("!?hII")
-"""Whether the agent has ended, its status, out-of-memory kills, and refused forks."""
-CLOCK = struct.Struct("!d")
+RUNNING, ENDED, HELD = range(3)
+REPORT = struct.Struct("!BhII")
+"""One of those three, the agent's status, out-of-memory kills, and refused forks."""
+TICK, HOLD, GO, RENEW = range(4)
+SEED_SIZE, MARKER_SIZE = 32, 16
+WORD = struct.Struct(f"!Bd{SEED_SIZE}s{MARKER_SIZE}s")
+"""One of those four, the host's time, and for `RENEW` the entropy and the marker."""
+
+PORT_FDS = {PULSE: 3, LINK: 4}
+"""Where `init.sh` leaves the serial ports open."""
+RENEWALS = "SANDBOX_RENEWALS_FD"
+"""The agent's variable that names the pipe on which markers arrive."""
 
 
 class Orders(NamedTuple):
-    port: int
+    port: int | None
     token: str
     """Hexadecimal."""
     code: str

@@ -24,12 +24,13 @@ INITRAMFS = "initramfs"
 MODULES = ("virtio_mmio", "vmw_vsock_virtio_transport", "virtio_blk", "virtio_rng", "virtio_balloon", "ext4")
 MODULES_FOR_SHARES = ("virtiofs",)
 MODULES_FOR_IMAGES = ("squashfs", "overlay")
-_ALL_MODULES = (*MODULES, *MODULES_FOR_SHARES, *MODULES_FOR_IMAGES)
+MODULES_FOR_PORTS = ("virtio_console",)
+_ALL_MODULES = (*MODULES, *MODULES_FOR_SHARES, *MODULES_FOR_IMAGES, *MODULES_FOR_PORTS)
 
 
 def current() -> Path:
     """A link to the folder of the last build. The number is the version of that folder's format."""
-    return cache_dir() / "vm" / "boot-1" / "current"
+    return cache_dir() / "vm" / "boot-2" / "current"
 
 
 def check_platform() -> None:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import bisect
 import posixpath
 import re
+from typing import Any
 
 from ..report import Position, Report
+from . import storage
 from .cell import Cell, Memory, Reader
 from .other import read_other
 from .python import read_ipython, read_python
@@ -57,6 +59,12 @@ class Analyser:
 
     def remember(self) -> None:
         self._memory = self._next_memory
+
+    def save(self) -> list[list[Any]]:
+        return storage.dump(self._memory)
+
+    def recall(self, saved: list[list[Any]]) -> None:
+        self._memory = self._next_memory = storage.load(saved)
 
     def in_comment(self, start: int, end: int) -> bool:
         """Whether this span of the last cell lies within one comment."""

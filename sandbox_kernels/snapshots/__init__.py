@@ -1,0 +1,6 @@
+"""Snapshots as files on the host, and which settings allow them. Backends make and load the machines in them."""
+
+from .needs import lacking, require
+from .store import Draft, Shelf, Stored, Unusable, cached_starts, users
+
+__all__ = ["Draft", "Shelf", "Stored", "Unusable", "cached_starts", "lacking", "require", "users"]

@@ -1,0 +1,208 @@
+"""Folders of snapshots.
+
+ID/manifest.json   the format, a few facts, and the checksum of each other file and of itself
+ID/session.json    what the gateway knew: settings, the screen's memory, the attendants' state
+ID/machine/        the backend's files
+ID.draft/          one being written. It gets its name in one step, once it is whole
+ID.held/           one that lasts only as long as its maker, for a fork
+
+A folder with a dot in its name is locked by its maker. Once it is not, the next sweep removes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import locations, sparse
+from ..errors import SandboxStartError
+from ..text import one_line
+
+FORMAT = 1
+"""A snapshot holds a running agent and init, so this also goes up when the host can no longer talk to older ones."""
+
+_MANIFEST, _SESSION, _MACHINE = "manifest.json", "session.json", "machine"
+_ID = re.compile("[0-9a-f]{12}")
+
+
+class Unusable(SandboxStartError):
+    """A snapshot is missing, damaged, or not for this machine."""
+
+    def __init__(self, id: str, problem: str) -> None:
+        super().__init__(f"Snapshot {one_line(id, 40)} {problem}.")
+
+
+@dataclass(frozen=True)
+class Stored:
+    id: str
+    folder: Path
+    facts: Mapping[str, Any]
+    """The manifest. It has been checked, but the other files have not."""
+
+    @property
+    def machine(self) -> Path:
+        return self.folder / _MACHINE
+
+    def session(self) -> dict[str, Any]:
+        self._verify(_SESSION)
+        return dict(json.loads((self.folder / _SESSION).read_bytes()))
+
+    def verify(self) -> None:
+        """Raises `Unusable`."""
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(self._verify, self.facts["files"]))
+
+    def _verify(self, name: str) -> None:
+        try:
+            if _checksum(self.folder / name) != self.facts["files"][name]:
+                raise Unusable(self.id, f"is damaged: {name} does not match its checksum")
+        except OSError as error:
+            raise Unusable(self.id, f"is damaged: {name} cannot be read ({error.strerror})") from None
+
+
+class Shelf:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def open(self, id: str) -> Stored:
+        """Raises `Unusable`."""
+        folder = self._find(id)
+        try:
+            facts = json.loads((folder / _MANIFEST).read_bytes())
+            if facts["format"] != FORMAT:
+                theirs = one_line(str(facts["format"]), 20)
+                raise Unusable(id, f"has format {theirs}, and this release reads only format {FORMAT}")
+            if facts.pop("checksum") == _manifest_checksum(facts):
+                return Stored(id, folder, facts)
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        raise Unusable(id, f"is damaged: {_MANIFEST} does not match its checksum")
+
+    def ids(self) -> list[str]:
+        """The least recently made or touched first."""
+        self.sweep()
+        times = {}
+        for folder in self.root.glob("*"):
+            with contextlib.suppress(OSError):
+                times[folder.name] = folder.stat().st_mtime_ns
+        return sorted(filter(_ID.fullmatch, times), key=times.__getitem__)
+
+    def remove(self, id: str) -> None:
+        """Machines that came from it run on. Raises `Unusable` if there is none, and `OSError`."""
+        gone = self.root / f"{os.urandom(6).hex()}.gone"
+        self._find(id).rename(gone)
+        shutil.rmtree(gone, ignore_errors=True)
+
+    def sweep(self) -> None:
+        if leftovers := list(self.root.glob("*.*")):
+            with contextlib.suppress(OSError), _locked(self.root):
+                for folder in leftovers:
+                    with contextlib.suppress(OSError), _locked(folder, wait=False):
+                        shutil.rmtree(folder)
+
+    def _find(self, id: str) -> Path:
+        for name in (id, f"{id}.held") if _ID.fullmatch(id) else ():
+            if (self.root / name).is_dir():
+                return self.root / name
+        raise Unusable(id, f"is not in {one_line(str(self.root), 300)}")
+
+
+class Draft:
+    """Fill `machine`, `commit`, and in any case `close`. Raises `OSError`."""
+
+    def __init__(self, shelf: Shelf, id: str | None = None) -> None:
+        self.id = id or os.urandom(6).hex()
+        self._folder = shelf.root / f"{os.urandom(6).hex()}.draft"
+        self.machine = self._folder / _MACHINE
+        self._lock = contextlib.ExitStack()
+        shelf.root.mkdir(0o700, parents=True, exist_ok=True)
+        shelf.root.chmod(0o700)
+        shelf.sweep()
+        with _locked(shelf.root):  # No sweep may see it before it is locked.
+            self._folder.mkdir(0o700)
+            self._lock.enter_context(_locked(self._folder))
+        self.machine.mkdir(0o700)
+
+    def commit(self, facts: Mapping[str, Any], session: Mapping[str, Any], *, lasting: bool = True) -> None:
+        """Unless it is `lasting`, it is not listed, and `close` removes it."""
+        _write(self._folder / _SESSION, session)
+        files = [self._folder / _SESSION, *self.machine.iterdir()]
+        with ThreadPoolExecutor() as threads:
+            flushed = threads.map(_flush, files if lasting else ())
+            checksums = zip(files, threads.map(_checksum, files), strict=True)
+            listed = {file.relative_to(self._folder).as_posix(): checksum for file, checksum in checksums}
+            list(flushed)
+        size = sum(status.st_blocks * 512 for status in map(os.stat, files) if status.st_nlink == 1)
+        manifest = {"format": FORMAT, **facts, "created": time.time(), "size": size, "files": listed}
+        _write(self._folder / _MANIFEST, manifest | {"checksum": _manifest_checksum(manifest)})
+        for each in (self._folder / _MANIFEST, self.machine, self._folder) if lasting else ():
+            _flush(each)
+        self._folder = self._folder.rename(self._folder.with_name(self.id if lasting else f"{self.id}.held"))
+        if lasting:
+            _flush(self._folder.parent)
+
+    def close(self) -> None:
+        if self._folder.suffix:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._lock.close()
+
+
+def users() -> Shelf:
+    """The snapshots that the user asked for. No sandbox can see this folder."""
+    return Shelf(locations.default_audit_log().parent / "snapshots")
+
+
+def cached_starts() -> Shelf:
+    return Shelf(locations.cache_dir() / "vm" / "starts")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _write(file: Path, content: object) -> None:
+    with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as opened:
+        json.dump(content, opened)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _checksum(file: Path) -> str:
+    """A file is read once by each process for as long as it does not change."""
+    status = file.stat()
+    return _checksum_at(file, status.st_ino, status.st_ctime_ns)
+
+
+@functools.lru_cache(64)
+def _checksum_at(file: Path, *stamp: int) -> str:
+    with open(file, "rb", 0) as opened:
+        return sparse.digest(opened.fileno())
