@@ -22,6 +22,7 @@ NOT_IN_A_POD = (
     "read-only mount",
     "writing to .git",
     "a setuid file",
+    "gateway-paused",
     "test_the_only_network_interface_is_loopback",
 )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -69,8 +70,10 @@ def test_a_restart_gives_a_new_sandbox_on_the_same_ports(start, backend, home):
     assert files_in(home / ".run") + cgroups_named(*first, *second) == []
 
 
-@pytest.mark.parametrize("moment", ["mid-start", "mid-cell"])
-@pytest.mark.parametrize("victim", ["client", "gateway"])
+@pytest.mark.parametrize(
+    ("victim", "moment"),
+    [*itertools.product(["client", "gateway"], ["mid-start", "mid-cell"]), ("gateway", "paused")],
+)
 def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, moment):
     runtime = home / ".run"
     settings = backend.settings | {"policy": "off"}
@@ -92,13 +95,15 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
         assert eventually(lambda: _is_running(backend, workspace, runtime), 60 * backend.slowness)
         (entry,) = live_gateways()
         gateway = psutil.Process(asyncio.run(entry.call("status"))["pid"])
-        if "warm" in backend.settings and moment == "mid-cell":  # One for a restart, and one for a start.
+        if "warm" in backend.settings and moment != "mid-start":  # One for a restart, and one for a start.
             assert eventually(lambda: len(sandbox_ids(runtime)) == 3)
         everyone = psutil.Process(owner.pid).children(recursive=True)  # With spares and templates.
         ids = sandbox_ids(runtime, entry.id)
         family = {gateway, *gateway.children(recursive=True), *mentioning(*ids)}
         assert len(alive(family)) > 1 and files_in(runtime)
 
+        if moment == "paused":
+            asyncio.run(entry.call("pause"))
         os.kill(owner.pid if victim == "client" else gateway.pid, 9)
         eventually(lambda: not alive(family), 90 if backend.is_remote else 5)
         assert [process.cmdline() for process in alive(family) + mentioning(*ids)] == []

@@ -1,10 +1,15 @@
 """Each limit is hit for real, and explains itself. Every cell is bounded, so a failing limit harms nothing."""
 
+import asyncio
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
+from sandbox_kernels import SandboxError
 from tests.support.kernel import Kernel, eventually
+from tests.support.processes import alive, mentioning, sandbox_ids
 
 SETTINGS = {"memory": "400M", "cpus": 1, "pids": 96, "disk": "24M", "max_output": "200K", "policy": "off"}
 
@@ -138,3 +143,35 @@ def test_timeouts(start, backend):
         True,
     )
     assert not kernel.manager.is_alive()
+
+
+def test_a_pause_stops_the_processor_and_the_timeout(kernel, backend):
+    def order(name):
+        asyncio.run(kernel.manager.provisioner.call(name))
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    if backend.is_remote:
+        with pytest.raises(SandboxError, match="Pausing needs a local `backend`"):
+            order("pause")
+        return
+    spin = "import time\nprint('spinning', flush=True)\nwhile time.process_time() < end + 0.5: pass"
+    kernel.run("import time\nend = time.process_time()")
+    message = kernel.client.session.msg("execute_request", {"code": spin, "silent": False})
+    message["metadata"] = {"sandbox": {"timeout": (timeout := 3 * backend.slowness**0.5)}}
+    kernel.client.shell_channel.send(message)
+    kernel.printed(request := message["header"]["msg_id"], "spinning")
+    order("pause")
+    try:
+        status = kernel.status()
+        gateway = psutil.Process(status["pid"])
+        launches = sandbox_ids(Path(kernel.manager.connection_file).parent, status["id"])
+        family = alive({*gateway.children(recursive=True), *mentioning(*launches)})
+        before = cpu_seconds()
+        time.sleep(timeout)
+        assert (status["state"], cpu_seconds() - before < 0.1) == ("paused", True)
+    finally:
+        order("resume")
+    assert kernel.collect(request).status == "ok"
+    assert cpu_seconds() - before > 0.1

@@ -1,5 +1,6 @@
 """Runs on the emulated host as its ordinary user. Each argument names a check, whose findings go to /results."""
 
+import asyncio
 import json
 import socket
 import sys
@@ -45,6 +46,9 @@ def bubblewrap_limits():
         found = {"limits": kernel.status()["limits"], "cgroup": str(cgroup)}
         found["process table"] = kernel.run(SPAWN).stderr
         found["threads"] = kernel.value("hold.release()\nstarted")
+        asyncio.run(kernel.manager.provisioner.call("pause"))
+        found["paused"] = (cgroup / "cgroup.events").read_text()
+        asyncio.run(kernel.manager.provisioner.call("resume"))
         found["greed"] = kernel.run(GREED).ename
     return found | {"cgroup removed": eventually(lambda: not cgroup.exists())}
 

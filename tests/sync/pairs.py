@@ -49,15 +49,16 @@ class Wire:
 class Pair:
     """It is the courier's desk too."""
 
-    def __init__(self, host, *, session=None, workspace_mode="copy", **settings):
+    def __init__(self, host, *, session=None, workspace_mode="copy", ledger=None, **settings):
         self.host, self.guest = host.folder, Path(tempfile.mkdtemp(dir=host.root))
         self.trash = host.home / ".local/share/jupyter/sandbox-kernels/trash"
         self.told, self.traffic, self.cut_after, self.threads = [], 0, None, []
         settings["workspace_mode"] = workspace_mode
         self.prepared = host.plan(**settings)
         chosen = resolve(str(self.host), overrides=settings)
-        self.courier = Courier(self.prepared.copy, chosen, str(self.host), session, self)
-        service = Sync(self.courier.options, {"cwd": str(self.guest)})
+        self.hire = lambda: Courier(self.prepared.copy, chosen, str(self.host), session, self, ledger)
+        self.courier = self.hire()
+        service = self.service = Sync(self.courier.options, {"cwd": str(self.guest)})
         self.serve = service.serve
         if events := service._listings._events:
             weakref.finalize(service, events.close)

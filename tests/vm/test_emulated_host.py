@@ -68,5 +68,6 @@ def test_bubblewraps_limits_hold_on_cgroup_v2(findings, name, place):
     assert [found["limits"][limit]["by"] for limit in ("memory", "pids")] == ["cgroup v2"] * 2
     assert 10 < found["threads"] < 48
     assert "48 (the `pids` setting)" in found["process table"]
+    assert "frozen 1" in found["paused"]
     assert found["greed"] == "MemoryLimitExceeded"
     assert found["cgroup removed"]
