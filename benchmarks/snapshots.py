@@ -46,7 +46,9 @@ def medians(rows):
 
 
 def cached_megabytes(file):
-    found = subprocess.run(["fincore", "--bytes", "--noheadings", "--output=RES", file], capture_output=True, check=True)
+    found = subprocess.run(
+        ["fincore", "--bytes", "--noheadings", "--output=RES", file], capture_output=True, check=True
+    )
     return int(found.stdout) / 2**20
 
 
@@ -68,7 +70,11 @@ def measure_starts(settings):
     first = start(settings)
     cached = medians(start(settings) for _ in range(STARTS))
     print(f"{'':34}{'ready':>8}{'first cell':>12}")
-    for name, row in (("a boot", boot), ("the boot that is cached", first), ("a start from the cache", cached)):
+    for name, row in (
+        ("a boot", boot),
+        ("the boot that is cached", first),
+        ("a start from the cache", cached),
+    ):
         print(f"{name:34}{row[0]:7.2f}s{row[1]:11.2f}s")
     print(f"{'cache / boot (target 0.15)':34}{cached[0] / boot[0]:8.3f}{cached[1] / boot[1]:12.3f}")
 

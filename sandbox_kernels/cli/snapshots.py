@@ -24,12 +24,17 @@ def snapshots(remove: tuple[str, ...], as_json: bool) -> None:
     for id in dict.fromkeys(remove):
         found.pop(id).remove()
     if as_json:
-        rows = [dataclasses.asdict(each) | {"created": each.created and each.created.isoformat()} for each in found.values()]
+        rows = [
+            dataclasses.asdict(each) | {"created": each.created and each.created.isoformat()}
+            for each in found.values()
+        ]
         display.print_json({"version": 1, "snapshots": rows})
     elif remove:
         click.echo(f"Removed {', '.join(dict.fromkeys(remove))}.")
     elif found:
-        display.print_table(("id", "taken", "size", "after", "image"), map(_row, found.values()), numbers=["size"])
+        display.print_table(
+            ("id", "taken", "size", "after", "image"), map(_row, found.values()), numbers=["size"]
+        )
     else:
         click.echo("There are no snapshots.")
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MAX_LINE = 16 << 20
+_KINDS = (SettingsError, SandboxStartError)
 
 
 class GatewayGone(SandboxError):
@@ -26,7 +27,8 @@ class GatewayGone(SandboxError):
 
 
 def encode_error(error: SandboxError) -> dict[str, str]:
-    return {"error": type(error).__name__, "message": str(error)}
+    kind = next((kind for kind in _KINDS if isinstance(error, kind)), type(error))
+    return {"error": kind.__name__, "message": str(error)}
 
 
 def decode_answer(line: bytes) -> Any:
@@ -35,7 +37,7 @@ def decode_answer(line: bytes) -> Any:
         raise GatewayGone("The sandbox's gateway has ended.")
     answer = json.loads(line)
     if "error" in answer:
-        kinds = {kind.__name__: kind for kind in (SettingsError, SandboxStartError)}
+        kinds = {kind.__name__: kind for kind in _KINDS}
         raise kinds.get(answer["error"], SandboxError)(answer["message"])
     return answer["result"]
 

@@ -25,7 +25,9 @@ class Order:
     stderr: int | IO[Any] | None
 
     def spawn(self) -> GatewayProcess:
-        return GatewayProcess(self.env, self.stderr, fork=bool(self.request.settings.preload))
+        """Clones come in numbers, so their gateways share a template's memory too."""
+        fork = bool(self.request.settings.preload or self.request.snapshot)
+        return GatewayProcess(self.env, self.stderr, fork=fork)
 
     def is_like(self, other: Order) -> bool:
         request = dataclasses.replace(

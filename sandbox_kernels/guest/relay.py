@@ -68,7 +68,7 @@ class Relay:
 
     def _new_link(self, token: bytes) -> Link:
         return Link(
-            partial(os.read, self._reading),
+            partial(os.read if self._renewals is None else _read_port, self._reading),
             partial(os.write, self._writing),
             host=False,
             token=token,
@@ -188,3 +188,12 @@ class Relay:
     def _drain(self) -> None:
         while not self._link.closed and (self._link.flush() or self._link.backlog(*CHANNELS)):
             self._step(_LAST_WORDS_MS)
+
+
+def _read_port(descriptor: int, size: int) -> bytes:
+    """A serial port gives one page at a time, and a turn of the loop for each would be slow."""
+    pieces = [os.read(descriptor, size)]
+    with contextlib.suppress(BlockingIOError):
+        while pieces[-1] and (size := size - len(pieces[-1])):
+            pieces.append(os.read(descriptor, size))
+    return b"".join(pieces)

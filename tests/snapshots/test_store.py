@@ -63,7 +63,11 @@ def test_only_a_whole_and_lasting_one_is_listed_and_a_sweep_spares_those_in_use(
         ("machine/memory", os.unlink, "is damaged: machine/memory cannot be read"),
         ("session.json", lambda path: path.write_text("{}"), "is damaged: session.json"),
         ("manifest.json", lambda path: path.write_text("["), "is damaged: manifest.json"),
-        ("manifest.json", lambda path: path.write_text(path.read_text().replace("some", "same")), "is damaged"),
+        (
+            "manifest.json",
+            lambda path: path.write_text(path.read_text().replace("some", "same")),
+            "is damaged",
+        ),
         ("manifest.json", lambda path: path.write_text('{"format": 99}'), "has format 99"),
     ],
 )
@@ -86,7 +90,9 @@ def test_an_unknown_id_is_named(stored, id):
 
 def test_a_checksum_follows_the_content_and_not_the_holes(tmp_path):
     with contextlib.ExitStack() as stack:
-        holed, copied, dense, moved = (stack.enter_context(open(tmp_path / name, "w+b", 0)).fileno() for name in "abcd")
+        holed, copied, dense, moved = (
+            stack.enter_context(open(tmp_path / name, "w+b", 0)).fileno() for name in "abcd"
+        )
         for file, place in ((holed, 70_000), (moved, 70_000 + (64 << 10))):
             os.pwrite(file, b"content", place)
             os.ftruncate(file, 1 << 20)
@@ -102,7 +108,9 @@ def test_other_sandboxes_say_what_snapshots_need():
             with pytest.raises(SandboxError, match=r"need a microVM .*`image`.*`workspace_mode` of copy"):
                 call()
     with (
-        contextlib.closing(Sandbox(backend="qemu", image="some", workspace_mode="copy", mounts=["/usr"])) as box,
+        contextlib.closing(
+            Sandbox(backend="qemu", image="some", workspace_mode="copy", mounts=["/usr"])
+        ) as box,
         pytest.raises(SandboxError, match="need no `mounts`"),
     ):
         box.snapshot()
