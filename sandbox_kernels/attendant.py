@@ -56,6 +56,10 @@ class Attendant:
         """
         return False
 
+    def rehearse(self) -> Job | None:
+        """Before a start is cached: have the guest service do its imports. Nothing of this sandbox's may go in."""
+        return None
+
     def save(self) -> object:
         """JSON for a snapshot. No job is running, and it may block."""
         return None

@@ -208,9 +208,11 @@ class Sandbox:
 
     def _jobs_after_kernel(self) -> list[Job]:
         """Those of a kernel that comes from a snapshot, or that is about to become a cached one."""
+        if self.origin.kind == "cache":
+            return self._jobs_before_kernel()
         if key := self.origin.cache_key:
-            keep: list[Job] = [] if self.origin.snapshot else [partial(origin.keep, key, self.instance)]
-            return keep + self._jobs_before_kernel()
+            rehearsals = filter(None, (each.rehearse() for each in self.attendance.attendants))
+            return [*rehearsals, partial(origin.keep, key, self.instance), *self._jobs_before_kernel()]
         if (saved := self.origin.session.get("attendants")) is None:
             return []
         return [

@@ -66,6 +66,9 @@ class Courier(Attendant):
             for name in os.listdir(self._rules.root)
         )
 
+    def rehearse(self) -> Job | None:
+        return self._list_nothing if self._rules.comes_back else None
+
     def save(self) -> object:
         assert self._ledger is not None
         return {"ledger": self._ledger.id, "moment": self._ledger.now, "baseline": self.baseline.to_json()}
@@ -91,6 +94,12 @@ class Courier(Attendant):
                 self._pull(records)  # It finds nothing, but the guest begins to watch its folders.
             else:
                 self.baseline = Baseline()
+
+    def _list_nothing(self) -> None:
+        with self._connected() as records:
+            records.send(op="list")
+            records.send_all([])
+            records.receive()
 
     def _take_back(self, saved: dict[str, Any] | None) -> None:
         """Have the guest offer its version of what cells have changed since. `Pull` guards the host's, as ever.
