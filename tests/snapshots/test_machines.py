@@ -24,7 +24,7 @@ from sandbox_kernels import (
     locations,
     snapshots,
 )
-from sandbox_kernels.backends.vm import saving
+from sandbox_kernels.backends.vm import accelerators
 from sandbox_kernels.control import live_gateways, reap_leftovers
 from sandbox_kernels.snapshots import store
 from tests.mcp.test_server import serve
@@ -233,7 +233,7 @@ def test_a_snapshot_that_does_not_fit_is_refused_by_name_and_costs_nothing(saved
     box, snapshot = saved.box, saved.snapshot
     stored = snapshots.users().open(snapshot.id)
     assert box.run("kept = 1").ok
-    for name, other in (("VMM", "QEMU 1.0"), ("CPU", saving.processor("kvm"))):
+    for name, other in (("VMM", "QEMU 1.0"), ("CPU", accelerators.processor("kvm"))):
         with (
             altered(snapshot, platform=stored.facts["platform"] | {name: other}),
             pytest.raises(SandboxError, match=f"Snapshot {snapshot.id} was made for another {name}"),

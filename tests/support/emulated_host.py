@@ -14,8 +14,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from sandbox_kernels.backends import qemu
-from sandbox_kernels.backends.vm import shares
+from sandbox_kernels.backends.vm import qemu_command, shares
 from sandbox_kernels.backends.vm.processes import Processes
 from sandbox_kernels.backends.vm.shape import Shape
 from sandbox_kernels.images.vm import boot_files, cpio, packages, programs
@@ -52,14 +51,16 @@ def run(script, cache, results, timeout):
         limits = dataclasses.replace(shape.host_limits(), cpus=None)
         processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
         stack.callback(processes.destroy)
-        command = qemu._Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
+        command = qemu_command.Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
         command.add_processor("tcg", shape.vcpus, shape.ram)
         command.add_shared_memory_and_console(shape.ram)
-        command.add("-cpu", qemu._EMULATED_CPU)  # With AMD's virtualisation, which a sandbox does not get.
+        command.add(
+            "-cpu", qemu_command._EMULATED_CPU
+        )  # With AMD's virtualisation, which a sandbox does not get.
         # Its clock counts instructions, one to a nanosecond. By the real clock, on a busy machine, its
         # timeouts would run out, and a guest nested in it would do little but take timer interrupts.
         command.add("-icount", "shift=0")
-        command.add("-append", f"{qemu._KERNEL_ARGUMENTS}{qemu._EMULATED_ARGUMENTS} {_CLOCK}")
+        command.add("-append", f"{qemu_command._KERNEL_ARGUMENTS}{qemu_command._EMULATED_ARGUMENTS} {_CLOCK}")
         command.add("-kernel", command.show("kernel", (builds / boot_files.KERNEL).resolve()))
         command.add("-initrd", command.show("initramfs", work / "initramfs"))
         connection = shares.serve(shares.CACHED, mounts, work, processes)

@@ -12,5 +12,6 @@ monitor       the guest's console and pulse
 machine       all of these as an `Instance`
 memory        RAM that clones share, and how it is written out
 saving        a machine that can be saved, and its files
-qmp           QEMU's control socket
+
+`qemu_command`, `qemu_saving` and `qmp` are QEMU's own.
 """

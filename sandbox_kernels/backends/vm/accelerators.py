@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import time
+from pathlib import Path
 
 from ...errors import SandboxStartError
 from .monitor import Patience
@@ -48,3 +51,19 @@ def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
         f"hardware or nested virtualisation. If this machine is only slow, set a long `start_timeout`: "
         "the guest's kernel gets a fortieth of it. " + _ALTERNATIVES,
     )
+
+
+def counter_khz() -> int | None:
+    """The rate of the host's cycle counter."""
+    found = re.search(r"^bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return round(float(found[1]) * 500) if found else None
+
+
+def processor(accel: str) -> str:
+    """What a guest has learnt of its processor, and relies on."""
+    if accel != "kvm":
+        return f"an emulated x86-64, timed by a counter of {(counter_khz() or 0) / 1e6:.1f} GHz"
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    facts = dict(re.findall(r"^(model name|flags)\s*: (.*)", first, re.MULTILINE))
+    features = hashlib.sha256(" ".join(sorted(facts.get("flags", "").split())).encode()).hexdigest()[:8]
+    return f"{facts.get('model name')} under KVM, with feature set {features}"

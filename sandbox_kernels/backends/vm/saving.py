@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,22 +42,24 @@ class Parts:
 
 
 class SavableMachine(Machine):
-    vmm: Vmm
-    parts: Parts
+    def __init__(self, vmm: Vmm, parts: Parts, *arguments: Any) -> None:
+        """The other arguments are a `Machine`'s."""
+        self._vmm, self._parts = vmm, parts
+        super().__init__(*arguments)
 
     def save(self, folder: Path) -> None:
         with contextlib.ExitStack() as stack:
             with self._lock:  # The end of the machine closes the originals.
                 if self._ending is not None:
                     raise SandboxError("The microVM has ended.")
-                parts = self.parts
+                parts = self._parts
                 base, devices, scratch, image = (
                     stack.enter_context(open(os.dup(each), "rb")).fileno()
                     for each in (parts.memory, parts.devices, parts.scratch, parts.image)
                 )
             with self._standing_still():
                 with _new(folder / MEMORY) as target:
-                    memory.save(*self.vmm.mapping(), base, target)
+                    memory.save(*self._vmm.mapping(), base, target)
                 if os.fstat(devices).st_size > _LARGEST_DEVICES:
                     raise SandboxError("The VMM's own state is too large.")
                 for name, source in ((DEVICES, devices), (SCRATCH, scratch)):
@@ -72,7 +72,7 @@ class SavableMachine(Machine):
     def _standing_still(self) -> Iterator[None]:
         try:
             self._monitor.hold()
-            with self.vmm.stopped():
+            with self._vmm.stopped():
                 yield
         finally:
             self._monitor.release()
@@ -80,16 +80,6 @@ class SavableMachine(Machine):
 
 def facts_in(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / FACTS).read_bytes()))
-
-
-def processor(accel: str) -> str:
-    """What a guest has learnt of its processor, and relies on."""
-    if accel != "kvm":
-        return "an emulated x86-64"
-    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    facts = dict(re.findall(r"^(model name|flags)\s*: (.*)", first, re.MULTILINE))
-    features = hashlib.sha256(" ".join(sorted(facts.get("flags", "").split())).encode()).hexdigest()[:8]
-    return f"{facts.get('model name')} under KVM, with feature set {features}"
 
 
 @contextlib.contextmanager
