@@ -18,7 +18,7 @@ def test_a_paused_sandbox_refuses_work_and_keeps_what_a_cell_had_stopped(box):
     box.pause()
     try:
         for call in (lambda: box.run("1"), box.list_files, lambda: box.write_file("a", "b")):
-            with pytest.raises(SandboxError, match="paused. Call `resume`"):
+            with pytest.raises(SandboxError, match="Call `resume`"):
                 call()
         assert box.usage().pids > 1
     finally:

@@ -150,7 +150,9 @@ def test_a_pause_stops_the_processor_and_the_timeout(kernel, backend):
         asyncio.run(kernel.manager.provisioner.call(name))
 
     def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in family)
+        """A container's processes need not be the gateway's, and a microVM's usage is the guest's word."""
+        reported = kernel.status()["usage"]["cpu_seconds"] or 0
+        return reported + sum(sum(process.cpu_times()[:2]) for process in family)
 
     if backend.is_remote:
         with pytest.raises(SandboxError, match="Pausing needs a local `backend`"):

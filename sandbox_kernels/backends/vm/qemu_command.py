@@ -116,7 +116,7 @@ def program() -> str:
 
 def image_disk(plan: Plan, launch: Launch) -> tuple[Path, Mapping[str, str]]:
     """With the variables that the image sets."""
-    from ..images.vm.root_disk import root_disk
+    from ...images.vm.root_disk import root_disk
 
     assert plan.image is not None
     return root_disk(plan.image, launch.progress, launch.deadline, launch.cancelled)
