@@ -172,8 +172,10 @@ def test_a_pause_stops_the_processor_and_the_timeout(kernel, backend):
         family = alive({*gateway.children(recursive=True), *mentioning(*launches)})
         before = cpu_seconds()
         time.sleep(timeout)
-        assert (status["state"], cpu_seconds() - before < 0.1) == ("paused", True)
+        used = cpu_seconds() - before
+        assert status["state"] == "paused" and used < 0.1
     finally:
         order("resume")
-    assert kernel.collect(request).status == "ok"
+    result = kernel.collect(request)
+    assert result.status == "ok", f"{result.ename}: {result.evalue}"
     assert cpu_seconds() - before > 0.1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
+import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -14,6 +16,7 @@ from ...errors import SandboxError, SandboxStartError
 from ...guest import vitals
 from ...plan import Limits
 from ..base import Ending, Enforced, Usage
+from . import remains
 from .driver import Driver, Running, is_gvisor
 
 _SIGKILL = 9
@@ -105,9 +108,17 @@ class ContainerInstance:
 
     def pause(self) -> None:
         self._set_paused(True)
+        self._signal_gvisor("SIGSTOP")
 
     def resume(self) -> None:
+        self._signal_gvisor("SIGCONT")
         self._set_paused(False)
+
+    def _signal_gvisor(self, name: str) -> None:
+        """Its own kernel goes on ticking while its guest is paused. Only root may stop that."""
+        if self._gvisor and self._cgroups and remains.holds(self._running.pid, self._running.full_id):
+            with contextlib.suppress(OSError):
+                os.kill(self._running.pid, signal.Signals[name])
 
     def _set_paused(self, paused: bool) -> None:
         try:
