@@ -21,7 +21,7 @@ from ..client.notebooks import language_of, read_notebook
 from ..errors import SettingsError
 from ..policy import Finding, Screen, SecurityPolicy
 from ..policy.report import MAX_CELL
-from ..policy.verdict import describe, source_lines
+from ..policy.verdict import describe, label, source_lines
 from ..text import one_line, printable
 from . import display
 from .options import json_option, parse_flags
@@ -194,8 +194,7 @@ def _print(found: list[_Located], checked: int) -> None:
         finding, cell = each.finding, each.source.cell
         place = f"{one_line(str(each.path), 1000)}:{'' if cell is None else f'cell {cell}:'}{each.line}"
         verdict = click.style("refused", fg="red") if finding.blocked else click.style("warning", fg="yellow")
-        whose = ", the administrator's" if finding.by_administrator else ""
-        click.echo(f"{place}: {verdict}: {finding.rule} ({finding.severity.name.lower()}{whose})")
+        click.echo(f"{place}: {verdict}: {label(finding)}")
         click.echo("\n".join(describe(finding, source_lines(each.source.code))) + "\n")
     refusals = sum(each.finding.blocked for each in found)
     counts = ((checked, "file"), (refusals, "refusal"), (len(found) - refusals, "warning"))

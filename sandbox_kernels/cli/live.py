@@ -17,6 +17,11 @@ from .options import json_option
 
 _STATUS_TIMEOUT = 5
 _KILL_TIMEOUT = 60
+_FIELDS = (
+    *("id", "kernel_id", "pid", "state", "started", "backend", "isolation", "image"),
+    *("workspace", "session", "policy", "limits", "usage"),
+)
+"""Those of a gateway's status that `ps --json` promises."""
 
 
 @click.command()
@@ -26,7 +31,8 @@ def ps(as_json: bool) -> None:
     control.reap_leftovers()
     sandboxes = asyncio.run(_statuses())
     if as_json:
-        display.print_json({"version": 1, "sandboxes": sandboxes})
+        rows = [{name: status.get(name) for name in _FIELDS} for status in sandboxes]
+        display.print_json({"version": 1, "sandboxes": rows})
     elif sandboxes:
         headings = (
             "id",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..audit import AuditError, AuditLog
 from ..policy import Screen, Verdict
+from ..policy.verdict import as_data, explain, summary, warning
 from ..text import one_line
 from . import admission
 from .cell import Cell
@@ -31,11 +32,11 @@ class Checkpoint:
     def check_cell(self, cell: Cell) -> None:
         """Take a queued cell to `Phase.AUDITED`."""
         expressions = (cell.request.content.get("user_expressions") or {}).values()
-        screened = [self._expression("user_expression", code) for code in expressions]
-        screened.insert(0, _Screened("execute", cell.code, self.screen.check(cell.code)))
+        screened = [self._screened("user_expression", code) for code in expressions]
+        screened.insert(0, self._screened("execute", cell.code))
         cell.screened(_refusal(screened))
         if cell.failure is None and not cell.silent:
-            cell.notices += filter(None, (each.verdict.warning(each.code).rstrip() for each in screened))
+            cell.notices += filter(None, (warning(each.verdict, each.code).rstrip() for each in screened))
         cell.number = next(self._numbers)
         cell.audited(self._record(cell.number, screened))
 
@@ -45,7 +46,7 @@ class Checkpoint:
         if pieces is None and self.screen.enforcing:
             command = one_line(str(request.content.get("command")))
             return f"PolicyViolation: The `policy` cannot screen the debugger's command `{command}`. {KEPT}"
-        screened = [self._expression("debugger", code) for code in pieces or ()]
+        screened = [self._screened("debugger", code) for code in pieces or ()]
         problem = self._record(next(self._numbers), screened) if screened else None
         failure = _refusal(screened) or problem
         return f"{failure.name}: {failure.summary}" if failure else None
@@ -64,14 +65,14 @@ class Checkpoint:
         except AuditError:
             return  # The cell has run. The next one does not, unless the log can be written again.
 
-    def _expression(self, route: str, code: str) -> _Screened:
-        return _Screened(route, code, self.screen.check_expression(code))
+    def _screened(self, route: str, code: str) -> _Screened:
+        return _Screened(route, code, self.screen.check(code))
 
     def _record(self, number: int, screened: list[_Screened]) -> Failure | None:
         allowed = all(each.verdict for each in screened)
         try:
             for each in screened:
-                findings = each.verdict.as_data()
+                findings = as_data(each.verdict)
                 self._audit.write(
                     "cell", cell=number, route=each.route, code=each.code, allowed=allowed, findings=findings
                 )
@@ -85,8 +86,8 @@ class Checkpoint:
 def _refusal(screened: list[_Screened]) -> Failure | None:
     for each in screened:
         if not each.verdict:
-            details = tuple(each.verdict.explain(each.code))
+            details = tuple(explain(each.verdict, each.code))
             return Failure(
-                "PolicyViolation", each.verdict.summary(), details, data={"findings": each.verdict.as_data()}
+                "PolicyViolation", summary(each.verdict), details, data={"findings": as_data(each.verdict)}
             )
     return None

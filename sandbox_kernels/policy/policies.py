@@ -37,10 +37,10 @@ class SecurityPattern:
         _check_entry(self)
         if not isinstance(self.pattern, str) or not self.pattern:
             raise PolicyValueError("`pattern` must be a regular expression in quotes.")
-        _ = self.compiled
+        _ = self._compiled
 
     @cached_property
-    def compiled(self) -> regex.Pattern[str]:
+    def _compiled(self) -> regex.Pattern[str]:
         import regex
 
         try:
@@ -67,7 +67,7 @@ class _RestrictedName:
                 f"`name` must be a name such as 'os.path', not {one_line(repr(self.name))}."
             )
 
-    def covers(self, dotted: str) -> bool:
+    def _covers(self, dotted: str) -> bool:
         return dotted == self.name or dotted.startswith(self.name + ".")
 
 
@@ -97,7 +97,7 @@ class SecurityPolicy:
         extends: str = "standard",
     ) -> None:
         self.extends = choose(extends, PRESET_RULES, "preset")
-        self.name = "custom"
+        self._name = "custom"
         if severity_threshold is None:
             severity_threshold = "safe" if self.extends == "audit" else "medium"
         self.severity_threshold = parse_severity(severity_threshold)
@@ -117,7 +117,7 @@ class SecurityPolicy:
             from .policy_file import read_policy
 
             policy = read_policy(os.fspath(name_or_path))
-        policy.name = os.fspath(name_or_path)
+        policy._name = os.fspath(name_or_path)
         return policy
 
     def check(self, code: str, language: str = "python") -> Verdict:
@@ -145,7 +145,7 @@ class SecurityPolicy:
 
     def __repr__(self) -> str:
         return (
-            f"<SecurityPolicy {self.name}: extends {self.extends}, threshold {self.severity_threshold.name}>"
+            f"<SecurityPolicy {self._name}: extends {self.extends}, threshold {self.severity_threshold.name}>"
         )
 
 

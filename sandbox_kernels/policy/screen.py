@@ -71,10 +71,6 @@ class Screen:
                 "screen-error", why, "Word the cell differently, and report this as a bug."
             )
 
-    def check_expression(self, text: str) -> Verdict:
-        """Screen a user expression or the debugger's input, which share the cells' names."""
-        return self.check(text)
-
     def save(self) -> dict[str, Any]:
         """What it remembers, as JSON for `recall`."""
         return {"granted": sorted(self._context[2]), "memory": self._analyser and self._analyser.save()}
@@ -130,7 +126,7 @@ def _analysed(policy: SecurityPolicy, report: Report) -> Iterator[_Issue]:
         ("call", policy.restricted_calls, report.calls),
     ):
         for entry in entries:
-            if positions := [position for name, position in used.items() if entry.covers(name)]:
+            if positions := [position for name, position in used.items() if entry._covers(name)]:
                 why = f"The policy restricts `{entry.name}`" + (
                     f": {entry.description}" if entry.description else "."
                 )
@@ -142,7 +138,7 @@ def _matched(policy: SecurityPolicy, code: str, analyser: Analyser) -> Iterator[
     for entry in policy.patterns:
         shown = one_line(entry.pattern, 60)
         try:
-            for match in entry.compiled.finditer(code, timeout=max(deadline - time.process_time(), 0.01)):
+            for match in entry._compiled.finditer(code, timeout=max(deadline - time.process_time(), 0.01)):
                 if not analyser.in_comment(match.start(), match.end()):
                     start = match.start()
                     position = Position(
@@ -163,18 +159,18 @@ def _weigh(issue: _Issue, policy: SecurityPolicy, by_administrator: bool) -> Fin
         rule=issue.rule,
         severity=issue.severity,
         line=issue.position.line,
-        column=issue.position.column,
+        _column=issue.position.column,
         message=one_line(issue.message, 300),
         remedy=issue.remedy,
         blocked=_enforces(policy) and issue.severity >= policy.severity_threshold,
-        policy=policy.name,
-        by_administrator=by_administrator,
+        _policy=policy._name,
+        _by_administrator=by_administrator,
     )
 
 
 def _merge(findings: list[Finding]) -> Verdict:
     """Keep one of each finding that several policies share: a refusal over a warning, the administrator's first."""
-    findings.sort(key=lambda each: (not each.blocked, not each.by_administrator, -each.severity, each.line))
+    findings.sort(key=lambda each: (not each.blocked, not each._by_administrator, -each.severity, each.line))
     unique: dict[tuple[str, int, str], Finding] = {}
     for each in findings:
         unique.setdefault((each.rule, each.line, each.message), each)

@@ -1,4 +1,7 @@
-"""The screen's answer, as data and as words for the person who wrote the cell."""
+"""The screen's answer, as data and as words for the person who wrote the cell.
+
+Users get both classes, so what only this package needs of them is in functions and private fields.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,9 @@ class Finding:
     remedy: str
     blocked: bool
     """False for a warning."""
-    column: int = 0
-    policy: str = ""
-    by_administrator: bool = False
+    _column: int = field(default=0, repr=False, compare=False)
+    _policy: str = field(default="", repr=False, compare=False)
+    _by_administrator: bool = field(default=False, repr=False, compare=False)
 
     @property
     def description(self) -> str:
@@ -49,54 +52,60 @@ class Verdict:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.ok, self.findings))
 
-    def as_data(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "rule": each.rule,
-                "severity": each.severity.name.lower(),
-                "line": each.line,
-                "message": each.message,
-                "remedy": each.remedy,
-                "blocked": each.blocked,
-            }
-            for each in self.findings
-        ]
 
-    def summary(self) -> str:
-        """One line: the first finding, and how many more there are."""
-        if not self.findings:
-            return ""
-        first, more = self.findings[0], len(self.findings) - 1
-        return one_line(f"{first.rule}, line {first.line}: {first.message}", 300) + (
-            f" (and {more} more)" if more else ""
+def as_data(verdict: Verdict) -> list[dict[str, Any]]:
+    return [
+        {
+            "rule": each.rule,
+            "severity": each.severity.name.lower(),
+            "line": each.line,
+            "message": each.message,
+            "remedy": each.remedy,
+            "blocked": each.blocked,
+        }
+        for each in verdict.findings
+    ]
+
+
+def summary(verdict: Verdict) -> str:
+    """One line: the first finding, and how many more there are."""
+    if not verdict.findings:
+        return ""
+    first, more = verdict.findings[0], len(verdict.findings) - 1
+    return one_line(f"{first.rule}, line {first.line}: {first.message}", 300) + (
+        f" (and {more} more)" if more else ""
+    )
+
+
+def explain(verdict: Verdict, code: str) -> list[str]:
+    """The lines of a refusal's traceback, which go above its summary."""
+    refusals = [each for each in verdict.findings if each.blocked]
+    if not refusals:
+        return []
+    lines = list(_describe_all(refusals, code))
+    lines.append("Nothing in this cell ran, and your variables are intact.")
+    if any(each._by_administrator for each in refusals):
+        lines.append(
+            "This is the administrator's minimum policy: the `policy` setting will not lift it. "
+            "Ask your administrator."
         )
+    else:
+        lines.append(
+            f"The `policy` setting governs this, and is now {one_line(refusals[0]._policy)}. "
+            "A policy file can change single rules."
+        )
+    return lines
 
-    def explain(self, code: str) -> list[str]:
-        """The lines of a refusal's traceback, which go above its summary."""
-        refusals = [each for each in self.findings if each.blocked]
-        if not refusals:
-            return []
-        lines = list(_describe_all(refusals, code))
-        lines.append("Nothing in this cell ran, and your variables are intact.")
-        if any(each.by_administrator for each in refusals):
-            lines.append(
-                "This is the administrator's minimum policy: the `policy` setting will not lift it. "
-                "Ask your administrator."
-            )
-        else:
-            lines.append(
-                f"The `policy` setting governs this, and is now {one_line(refusals[0].policy)}. "
-                "A policy file can change single rules."
-            )
-        return lines
 
-    def warning(self, code: str) -> str:
-        """What to show above the output of a cell that runs despite its findings."""
-        shown = [each for each in self.findings if each.severity > SecurityIssueSeverity.SAFE]
-        if not shown or not self.ok:
-            return ""
-        head = f"Policy warning ({one_line(shown[0].policy)}): this cell runs, and is recorded with these findings."
-        return "\n".join([head, *_describe_all(shown, code)])
+def warning(verdict: Verdict, code: str) -> str:
+    """What to show above the output of a cell that runs despite its findings."""
+    shown = [each for each in verdict.findings if each.severity > SecurityIssueSeverity.SAFE]
+    if not shown or not verdict.ok:
+        return ""
+    head = (
+        f"Policy warning ({one_line(shown[0]._policy)}): this cell runs, and is recorded with these findings."
+    )
+    return "\n".join([head, *_describe_all(shown, code)])
 
 
 def source_lines(code: str) -> list[str]:
@@ -104,9 +113,14 @@ def source_lines(code: str) -> list[str]:
     return code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
+def label(finding: Finding) -> str:
+    whose = ", the administrator's" if finding._by_administrator else ""
+    return f"{finding.rule} ({finding.severity.name.lower()}{whose})"
+
+
 def describe(finding: Finding, source: list[str]) -> list[str]:
     """The finding's line with a caret, why, and what to do instead."""
-    lines = _excerpt(source[finding.line - 1], finding.column) if 0 < finding.line <= len(source) else []
+    lines = _excerpt(source[finding.line - 1], finding._column) if 0 < finding.line <= len(source) else []
     return [*lines, f"  Why: {finding.message}", f"  Instead: {finding.remedy}"]
 
 
@@ -114,8 +128,7 @@ def _describe_all(findings: list[Finding], code: str) -> list[str]:
     source = source_lines(code)
     lines = []
     for each in findings[:_SHOWN_FINDINGS]:
-        whose = ", the administrator's" if each.by_administrator else ""
-        lines.append(f"Rule {each.rule} ({each.severity.name.lower()}{whose}), line {each.line}:")
+        lines.append(f"Rule {label(each)}, line {each.line}:")
         lines += [*describe(each, source), ""]
     if len(findings) > _SHOWN_FINDINGS:
         lines += [f"… and {len(findings) - _SHOWN_FINDINGS} more.", ""]

@@ -19,6 +19,9 @@ def test_ps_shows_sandboxes_and_kill_ends_just_one(terminal):
         terminal.wait_for_file(f"{name}/began", process)
     first, second = sorted(terminal.sandboxes(), key=lambda status: status["workspace"])
     assert (first["state"], first["workspace"]) == ("busy", str(terminal.folder / "a"))
+    assert " ".join(first) == (
+        "id kernel_id pid state started backend isolation image workspace session policy limits usage"
+    )
     assert 10 << 20 < first["usage"]["memory"] < first["limits"]["memory"]["value"] == 512 << 20
     (row,) = [line for line in terminal.run("ps").stdout.splitlines() if line.startswith(first["id"])]
     assert "busy" in row and "/512M" in row

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sandbox_kernels import SecurityPolicy
 from sandbox_kernels.policy import analysis, report
+from sandbox_kernels.policy.verdict import explain
 from tests.policy.screening import WIPE, new_screen, refusals, samples
 
 seeded = settings(
@@ -34,7 +35,7 @@ def damaged_cells(draw):
 def test_no_text_crashes_the_screen(text, language):
     verdict = new_screen("strict", language).check(text)
     assert "screen-error" not in {finding.rule for finding in verdict.findings}
-    assert bool(verdict.explain(text)) is not verdict.ok
+    assert bool(explain(verdict, text)) is not verdict.ok
 
 
 @seeded

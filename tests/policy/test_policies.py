@@ -14,6 +14,7 @@ from sandbox_kernels import (
 )
 from sandbox_kernels.policy import Screen
 from sandbox_kernels.policy.rules import Rule
+from sandbox_kernels.policy.verdict import explain
 from tests.policy.screening import WIPE, refusals
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "policy.md").read_text(encoding="utf-8")
@@ -44,6 +45,9 @@ def test_the_arguments_of_llm_sandbox():
     ok, (finding,) = policy.is_safe("import os")
     assert (ok, finding.rule) == (True, "restricted-module")
     assert policy.check("x = 1  # DROP")
+    policy.add_pattern(SecurityPattern(pattern="TRUNCATE"))
+    policy.add_restricted_module(RestrictedModule(name="json"))
+    assert not policy.check("run('TRUNCATE t')") and not policy.check("import json")
     with pytest.raises(ValueError, match="regular expression"):
         SecurityPattern(pattern="(")
 
@@ -81,7 +85,7 @@ def test_a_lax_policy_does_not_lift_the_administrators():
     policies = [SecurityPolicy.load("off"), SecurityPolicy.load("standard")]
     verdict = Screen(policies, language="python", workspace="/work").check(WIPE)
     assert not verdict
-    assert "administrator" in verdict.explain(WIPE)[-1]
+    assert "administrator" in explain(verdict, WIPE)[-1]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from sandbox_kernels.policy.rules import HARM_REMEDIES
+from sandbox_kernels.policy.verdict import warning
 from tests.policy.screening import WIPE, new_screen, refusals, samples
 
 HARMS = {rule.value for rule in HARM_REMEDIES}
@@ -67,7 +68,7 @@ def test_strict_allows_plain_analysis():
 def test_audit_warns_and_off_does_not_look():
     verdict = new_screen("audit").check(WIPE)
     assert verdict
-    assert "wipe-data" in verdict.warning(WIPE)
+    assert "wipe-data" in warning(verdict, WIPE)
     assert new_screen("off").check(WIPE).findings == []
 
 

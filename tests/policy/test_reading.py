@@ -8,6 +8,7 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 from sandbox_kernels.policy.analysis.python import syntax
+from sandbox_kernels.policy.verdict import as_data, explain
 from tests.policy.screening import WIPE, new_screen, refusals
 
 
@@ -87,18 +88,18 @@ def test_harm_inside_newer_syntax_is_found():
 def test_a_refusal_explains_itself():
     code = "import shutil\né = 1; shutil.rmtree('/')"
     verdict = new_screen().check(code)
-    lines = verdict.explain(code)
+    lines = explain(verdict, code)
     shown = lines.index("    é = 1; shutil.rmtree('/')")
     assert lines[shown - 1] == "Rule wipe-data (high), line 2:"
     assert lines[shown + 1].index("^") == lines[shown].index("shutil")
-    (data,) = verdict.as_data()
+    (data,) = as_data(verdict)
     assert lines[shown + 2 : shown + 4] == [f"  Why: {data['message']}", f"  Instead: {data['remedy']}"]
     assert "`policy` setting" in lines[-1]
 
 
 def test_a_refusal_holds_no_terminal_controls():
     code = "import shutil; shutil.rmtree('/\x1b[2J')"
-    lines = new_screen().check(code).explain(code)
+    lines = explain(new_screen().check(code), code)
     assert lines
     assert "\x1b" not in "".join(lines)
 
