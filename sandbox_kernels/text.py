@@ -9,6 +9,11 @@ _ANSI = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,4}[@-~]")
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def decode_file(data: bytes) -> str:
+    """UTF-8, with or without a BOM, or the UTF-16 that PowerShell writes. Raises `UnicodeDecodeError`."""
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+
+
 def printable(text: str) -> str:
     """Drop colour codes and spell out other control characters, so that a terminal or log shows just text."""
     text = _ANSI.sub("", text).replace("\r\n", "\n")

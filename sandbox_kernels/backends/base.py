@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from ..plan import Plan
+from ..plan import Limits, Plan
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,17 @@ class Enforced:
     """The mechanism, for people: "cgroup v2", "tmpfs", "watchdog"."""
     caveat: str = ""
     """For a fallback, a sentence on how it is weaker and how to get the real thing. The first cell shows it."""
+
+
+def confirmed(asked: Limits, found: Mapping[str, float], means: Mapping[str, str]) -> dict[str, Enforced]:
+    """The limits in `means` that were read back, under the names of `guest.vitals`, as no higher than asked."""
+    enforced = {}
+    for name, by in means.items():
+        wanted, value = getattr(asked, name), found.get(f"{name}_limit")
+        page = 65536 if name == "disk" else 0  # A tmpfs rounds its size up.
+        if wanted and value and value <= wanted + page + 1e-6:
+            enforced[name] = Enforced(value, by)
+    return enforced
 
 
 @dataclass(frozen=True)

@@ -136,8 +136,6 @@ class Relay:
             order = json.loads(parts[0])
             if order["op"] == "signal":
                 self._kernel.signal(order["name"])
-            elif order["op"] == "vitals":
-                self._report("vitals")
             elif order["op"] == "start":
                 self._kernel.start()
         else:

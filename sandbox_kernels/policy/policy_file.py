@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import contextlib
 import difflib
 import os
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import SettingsError
-from ..text import one_line
+from ..text import decode_file, one_line
 from .policies import (
     PolicyValueError,
     RestrictedCall,
@@ -75,9 +74,8 @@ def _read_text(path: str) -> str:
         raise SettingsError(f"Policy {shown} cannot be read: {cause}. {hint}") from None
     if len(data) > _MAX_BYTES:
         raise SettingsError(f"Policy {shown} is larger than 1M. Is it the right file?")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return re.sub("\r\n?", "\n", data.decode(encoding))
+        return re.sub("\r\n?", "\n", decode_file(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SettingsError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import locations
 from ..errors import SettingsError
-from ..text import one_line
+from ..text import decode_file, one_line
 from . import ceiling
 from .declared import DECLARED, Settings
 from .values import suggestion
@@ -85,9 +85,7 @@ def picker_defaults() -> dict[str, Any]:
 
 def _read_toml(file: Path) -> dict[str, Any]:
     try:
-        data = file.read_bytes()
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding))
+        return tomllib.loads(decode_file(file.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:

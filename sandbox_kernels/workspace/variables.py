@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from ..errors import SettingsError
 from ..plan import HOME, Account
 from ..settings import Settings
-from ..text import one_line
+from ..text import decode_file, one_line
 from . import system
 from .environment import is_conda, is_venv, split_path
 from .links import Links, read_start
@@ -68,7 +68,7 @@ def _read_env_file(path: str, links: Links) -> dict[str, str]:
         data = read_start(links.follow(path, "env_file"), _MOST_FILE_BYTES + 1)
         if len(data) > _MOST_FILE_BYTES:
             raise SettingsError(f"{start}: it is larger than 1M. Name a file of NAME=VALUE lines.")
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = decode_file(data)
     except OSError as error:
         raise SettingsError(f"{start}: {error.strerror}. Correct or remove the setting.") from None
     except UnicodeDecodeError:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ...bridge.resume import LEASE, ResumeError
 from ...errors import SandboxStartError
 from ...plan import Plan
-from ..base import Ending, Enforced, Usage
+from ..base import Ending, Enforced, Usage, confirmed
 from . import pod, trouble
 from .relay import Relay
 from .trouble import ApiError
@@ -70,13 +70,7 @@ class PodInstance:
         if self._runtime:  # gVisor and Kata apply these around the sandbox, where they cannot be read.
             for name in ("memory", "cpus"):
                 found[f"{name}_limit"], means[name] = getattr(self._limits, name), "the pod's resources"
-        enforced = {}
-        for name, by in means.items():
-            asked, value = getattr(self._limits, name), found.get(f"{name}_limit")
-            page = 65536 if name == "disk" else 0  # A tmpfs rounds its size up.
-            if asked and value and value <= asked + page + 1e-6:
-                enforced[name] = Enforced(value, by)
-        return enforced
+        return confirmed(self._limits, found, means)
 
     def destroy(self) -> None:
         with self._lock:

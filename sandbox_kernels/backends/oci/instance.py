@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import SandboxError, SandboxStartError
 from ...guest import vitals
 from ...plan import Limits
-from ..base import Ending, Enforced, Usage
+from ..base import Ending, Enforced, Usage, confirmed
 from . import remains
 from .driver import Driver, Running, is_gvisor
 
@@ -98,13 +98,7 @@ class ContainerInstance:
             found = {name: host[name] for name in ("memory_limit", "cpus_limit") if name in host}
             found |= {"disk_limit": inside.get("disk_limit", 0), "pids_limit": inside.get("nproc_limit", 0)}
             means["pids"] = "gVisor"
-        enforced = {}
-        for name, by in means.items():
-            asked, value = getattr(self._limits, name), found.get(f"{name}_limit")
-            page = 65536 if name == "disk" else 0  # A tmpfs rounds its size up.
-            if asked and value and value <= asked + page + 1e-6:
-                enforced[name] = Enforced(value, by)
-        return enforced
+        return confirmed(self._limits, found, means)
 
     def pause(self) -> None:
         self._set_paused(True)

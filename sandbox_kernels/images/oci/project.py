@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ... import locations
 from ...errors import SettingsError
-from ...text import format_size, one_line
+from ...text import decode_file, format_size, one_line
 from .recipes import PREFIX
 
 _LISTS = ("uv.lock", "pylock.toml", "poetry.lock", "requirements.txt", "pyproject.toml")
@@ -67,8 +67,7 @@ def _read(file: Path, root: Path) -> str:
             raise SettingsError(f"{shown} is missing, or is not a plain file.")
         if file.stat().st_size > _LARGEST:
             raise SettingsError(f"{shown} is larger than {format_size(_LARGEST)}.")
-        data = file.read_bytes()
-        return data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig")  # PowerShell's `>`.
+        return decode_file(file.read_bytes())
     except (OSError, RuntimeError, ValueError) as error:
         raise SettingsError(f"Cannot read {shown}: {one_line(str(error))}") from None
 
