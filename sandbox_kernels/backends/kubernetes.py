@@ -75,7 +75,7 @@ def _connect(folder: Path, **address: str | None) -> Api:
         from .kube.api import Api
     except ImportError as error:
         raise SandboxStartError(
-            f"The Kubernetes client is missing ({error}). Install it with: pip install 'sandbox-kernels[kubernetes]'"
+            f"The Kubernetes client is missing ({error}). In a clone, run: pip install '.[kubernetes]'"
         ) from None
     return Api(folder.parent, **address)
 

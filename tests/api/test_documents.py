@@ -21,8 +21,8 @@ def execute(folder, *command):
     return ended.stdout
 
 
-def follow(page, folder):
-    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+def follow(page, folder, *, first=0):
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)[first:]
     programs = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}
     return "".join(execute(folder, *programs[language], code) for language, code in blocks)
 
@@ -50,8 +50,15 @@ def test_the_frameworks_agent_sees_its_plot(workspace):
     assert printed.endswith("The sum is 285. Plots seen: 1.\n")
 
 
+def test_the_readme(workspace):
+    save_notebook(workspace / "analysis.ipynb", "import socket; assert socket.gethostname() == 'sandbox'")
+    save_notebook(workspace / "notebooks" / "a.ipynb", "print(6 * 9)")
+    assert follow("README.md", workspace, first=1).endswith("\n42\n")  # The first block installs.
+    assert "54" in (workspace / "results" / "a.ipynb").read_text()
+
+
 def test_the_page_for_agents(workspace):
-    printed = follow("agents.md", workspace)
+    printed = follow("docs/agents.md", workspace)
     assert "Instead:" in printed and "SandboxDied" in printed
     assert len(json.loads((workspace / "record.ipynb").read_text())["cells"]) == 2
 
@@ -60,7 +67,7 @@ def test_the_page_for_batch_jobs(workspace):
     save_notebook(workspace / "analysis.ipynb", "print(6 * 7)")
     save_notebook(workspace / "submissions" / "good.ipynb", "open('litter', 'w')")
     save_notebook(workspace / "submissions" / "bad.ipynb", "1 / 0")
-    printed = follow("batch.md", workspace)
+    printed = follow("docs/batch.md", workspace)
     assert "bad.ipynb failed 1" in printed and "good.ipynb ok" in printed
     assert "42" in (workspace / "analysis.out.ipynb").read_text()
     assert sorted(os.listdir(workspace / "submissions")) == sorted(os.listdir(workspace / "graded"))

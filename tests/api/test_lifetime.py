@@ -178,3 +178,13 @@ def test_a_private_folder_of_any_depth_is_removed_and_no_link_followed(temporary
     assert private.workspace.is_dir()
     private.remove()
     assert (os.listdir(temporary), os.listdir(workspace)) == ([], ["canary"])
+
+
+def test_a_kernel_that_never_answers_is_named(monkeypatch):
+    async def time_out(channels):
+        raise TimeoutError
+
+    monkeypatch.setattr(kernel.Channels, "greet", time_out)
+    with pytest.raises(SandboxStartError, match="did not answer"), Sandbox():
+        pass
+    assert registry.live_gateways() == []

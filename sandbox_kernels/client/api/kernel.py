@@ -209,7 +209,7 @@ class Kernel:
             info = (await self._channels.greet()).get("language_info")
         except (OSError, RuntimeError) as error:
             raise SandboxStartError(
-                f"The sandbox did not start: {error or 'its kernel did not answer.'}"
+                f"The sandbox did not start: {str(error) or 'its kernel did not answer.'}"
             ) from error
         self.language_info = info if isinstance(info, dict) else {}
         self._alive, self._origin = True, {}
