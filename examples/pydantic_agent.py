@@ -43,7 +43,8 @@ def scripted_model(messages, info):
         return ModelResponse([ToolCallPart("execute_code", {"code": code})])
     shown = [each for part in parts if isinstance(part, UserPromptPart) for each in part.content]
     plots = sum(isinstance(each, BinaryContent) for each in shown)
-    return ModelResponse([TextPart(f"The sum is {results[0].splitlines()[0]}. Plots seen: {plots}.")])
+    total = next(line for line in results[0].splitlines() if line.isdigit())  # A notice may come first.
+    return ModelResponse([TextPart(f"The sum is {total}. Plots seen: {plots}.")])
 
 
 async def main(model):

@@ -9,6 +9,7 @@ from sandbox_kernels import Sandbox
 def box():
     """Shared by the tests that leave a kernel usable. The screen is on."""
     with Sandbox(memory="1G", max_output="20M") as box:
+        box.run("pass")  # On a machine without cgroups, the first cell has a notice.
         yield box
 
 
