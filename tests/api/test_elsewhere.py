@@ -34,6 +34,7 @@ def test_bash(index):
     with Sandbox(
         command=["python", "-m", "bash_kernel", "-f", "{connection_file}"], allow_hosts="@pip"
     ) as box:
+        box.run("true")  # On a machine without cgroups, the first cell has a notice.
         box.write_file("name", "world")
         assert box.run("echo hello $(cat name) | tee greeting").for_model() == "hello world"
         assert box.read_file("greeting") == b"hello world\n"
