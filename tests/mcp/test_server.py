@@ -172,7 +172,8 @@ def test_an_idle_sandbox_is_closed_but_a_busy_one_is_not():
     async def session():
         async with Client(make_server(None, {}, 1, 0.2)) as client:
             code = "import time; time.sleep(0.5); x = 1; x"
-            assert words(await client.call_tool("execute_code", {"code": code})) == "1"
+            lines = words(await client.call_tool("execute_code", {"code": code})).splitlines()
+            assert [line for line in lines if not line.startswith("[sandbox] No cgroup")] == ["1"]
             while "default" in words(await client.call_tool("list_sandboxes")):
                 await asyncio.sleep(0.05)
             said = words(await client.call_tool("execute_code", {"code": "x"}))

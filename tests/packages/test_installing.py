@@ -119,8 +119,14 @@ def test_an_upgrade_covers_the_environments_version(world, tool):
 
 
 def test_the_kernel_is_still_the_users_python(world):
-    found = world.kernel.value("import os, sys\n[sys.executable, sys.prefix, sys.customized]")
-    assert found == [world.command[0], str(world.prefix), True]
+    """Debian's own `sitecustomize` comes before a venv's, so the host's Python says which one is to run."""
+    facts = "[sys.executable, sys.prefix, sys.modules['sitecustomize'].__file__, hasattr(sys, 'customized')]"
+    outside = subprocess.check_output(
+        [world.command[0], "-B", "-c", f"import sys; print({facts})"], text=True
+    )
+    found = world.kernel.value(f"import os, sys\n{facts}")
+    assert found[:2] == [world.command[0], str(world.prefix)]
+    assert str(found) == outside.strip()
 
 
 def test_a_venv_that_a_cell_makes_is_its_own(world):
