@@ -30,7 +30,8 @@ class WithSettings(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         given = {name: ctx.params.pop(name) for name in settings.DECLARED}
-        ctx.params["flags"] = {name: value for name, value in given.items() if value not in (None, ())}
+        flags = {name: value for name, value in given.items() if value not in (None, ())}
+        ctx.params["flags"] = {name: () if value == ("[]",) else value for name, value in flags.items()}
         return super().invoke(ctx)
 
 

@@ -31,6 +31,11 @@ def test_flags_become_the_config(terminal):
     }
 
 
+def test_a_flag_can_give_an_empty_list(terminal):
+    terminal.run("install", "course", "--preload", "[]", "--mounts", "[]")
+    assert read_spec(terminal.kernels / "course")[1] == {"preload": [], "mounts": []}
+
+
 def test_jupyter_runs_the_installed_kernel_with_its_settings(terminal):
     terminal.run("sandbox", "install", "course", "--policy", "strict", program="jupyter")
     terminal.notebook("a.ipynb", "6 * 7", REFUSED)
