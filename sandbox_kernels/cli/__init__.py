@@ -33,6 +33,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        # Beside JupyterLab, jsonschema would spend over a second on a grammar for formats that we never check.
+        sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
         command: click.Command = getattr(
             importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name
         )

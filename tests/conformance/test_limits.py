@@ -103,6 +103,43 @@ def test_a_flood_is_cut_visibly_and_the_cell_finishes(kernel):
     assert kernel.value("finished") is True
 
 
+def test_a_pause_stops_the_processor_and_the_timeout(kernel, backend):
+    def order(name):
+        asyncio.run(kernel.manager.provisioner.call(name))
+
+    def cpu_seconds():
+        """A container's processes need not be the gateway's, and a microVM's usage is the guest's word."""
+        reported = kernel.status()["usage"]["cpu_seconds"] or 0
+        return reported + sum(sum(process.cpu_times()[:2]) for process in family)
+
+    if backend.is_remote:
+        with pytest.raises(SandboxError, match="Pausing needs a local `backend`"):
+            order("pause")
+        return
+    spin = "try:\n print('spinning', flush=True)\n while True: pass\nexcept KeyboardInterrupt: pass"
+    kernel.run("pass")  # A first cell is slow, and this one's timeout is short.
+    message = kernel.client.session.msg("execute_request", {"code": spin, "silent": False})
+    message["metadata"] = {"sandbox": {"timeout": (timeout := 3 * backend.slowness**0.5)}}
+    kernel.client.shell_channel.send(message)
+    kernel.printed(request := message["header"]["msg_id"], "spinning")
+    order("pause")
+    try:
+        status = kernel.status()
+        gateway = psutil.Process(status["pid"])
+        launches = sandbox_ids(Path(kernel.manager.connection_file).parent, status["id"])
+        family = alive({*gateway.children(recursive=True), *mentioning(*launches)})
+        before = cpu_seconds()
+        time.sleep(timeout)
+        used = cpu_seconds() - before
+        assert status["state"] == "paused" and used < 0.1
+    finally:
+        order("resume")
+    assert eventually(lambda: cpu_seconds() - before > 0.1)
+    kernel.manager.interrupt_kernel()
+    result = kernel.collect(request)
+    assert result.status == "ok", f"{result.ename}: {result.evalue}"
+
+
 def test_a_segfault_is_not_called_out_of_memory(kernel):
     result = kernel.run("import ctypes; ctypes.string_at(0)")
     assert (result.ename, result.states) == ("SandboxDied", ["busy", "idle"])
@@ -143,39 +180,3 @@ def test_timeouts(start, backend):
         True,
     )
     assert not kernel.manager.is_alive()
-
-
-def test_a_pause_stops_the_processor_and_the_timeout(kernel, backend):
-    def order(name):
-        asyncio.run(kernel.manager.provisioner.call(name))
-
-    def cpu_seconds():
-        """A container's processes need not be the gateway's, and a microVM's usage is the guest's word."""
-        reported = kernel.status()["usage"]["cpu_seconds"] or 0
-        return reported + sum(sum(process.cpu_times()[:2]) for process in family)
-
-    if backend.is_remote:
-        with pytest.raises(SandboxError, match="Pausing needs a local `backend`"):
-            order("pause")
-        return
-    spin = "import time\nprint('spinning', flush=True)\nwhile time.process_time() < end + 0.5: pass"
-    kernel.run("import time\nend = time.process_time()")
-    message = kernel.client.session.msg("execute_request", {"code": spin, "silent": False})
-    message["metadata"] = {"sandbox": {"timeout": (timeout := 3 * backend.slowness**0.5)}}
-    kernel.client.shell_channel.send(message)
-    kernel.printed(request := message["header"]["msg_id"], "spinning")
-    order("pause")
-    try:
-        status = kernel.status()
-        gateway = psutil.Process(status["pid"])
-        launches = sandbox_ids(Path(kernel.manager.connection_file).parent, status["id"])
-        family = alive({*gateway.children(recursive=True), *mentioning(*launches)})
-        before = cpu_seconds()
-        time.sleep(timeout)
-        used = cpu_seconds() - before
-        assert status["state"] == "paused" and used < 0.1
-    finally:
-        order("resume")
-    result = kernel.collect(request)
-    assert result.status == "ok", f"{result.ename}: {result.evalue}"
-    assert cpu_seconds() - before > 0.1
