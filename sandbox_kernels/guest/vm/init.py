@@ -87,6 +87,7 @@ class _Init:
         self._stderr, self.agent_stderr = os.pipe()
         self.agent_renewals, self._renewals = os.pipe()
         self._must_hold = False
+        self._beats = [time.monotonic()] * 2
         self._unsaid = b""
         self._deaths, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -114,6 +115,9 @@ class _Init:
         os.write(1, self._unsaid)
         self._unsaid = b""
         sent = time.monotonic()
+        if sent - self._beats.pop(0) > 3 * wire.BEAT:  # Twice, since another CPU may notice a pause later.
+            self._cgroup.forgive()
+        self._beats.append(sent)
         self._report(wire.RUNNING if status is None else wire.ENDED, status or 0)
         while (now := self._hear(wire.TICK)) is None:
             pass

@@ -29,11 +29,16 @@ class Cgroup:
             _write(f"{_ROOT}/kernel/{name}", value)
         self._members = os.open(f"{_ROOT}/kernel/cgroup.procs", os.O_WRONLY)
         self._freezer = os.open(f"{_ROOT}/kernel/cgroup.freeze", os.O_WRONLY)
+        self._quota = os.open(f"{_ROOT}/kernel/cpu.max", os.O_WRONLY), settings.get("cpu.max", "max").encode()
         mount(f"{_ROOT}/kernel", _ROOT, flags=MS_BIND)
         mount("", _ROOT, flags=MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
     def join(self) -> None:
         os.write(self._members, b"0")
+
+    def forgive(self) -> None:
+        """Linux charges a pause to whatever was running, and would hold it back for as long again."""
+        os.write(*self._quota)
 
     def freeze(self) -> None:
         os.write(self._freezer, b"1")
