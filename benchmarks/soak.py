@@ -83,19 +83,25 @@ def act(kernel: Kernel, action: str) -> None:
         kernel.restart(now=True)
 
 
+def descriptors(kernel: Kernel) -> int:
+    """The gateway's, at rest. pyzmq opens seven at its first large message, and keeps them."""
+    act(kernel, "flood")
+    gateway = psutil.Process(kernel.status()["pid"])
+    time.sleep(2)
+    return int(gateway.num_fds())
+
+
 def live(folder: Path, seed: int, until: float, rest: float, ids: set[str]) -> collections.Counter[str]:
     chance, done = random.Random(seed), collections.Counter[str]()
     with Kernel(folder, policy="off", memory="300M", cpus=1, max_output="1M") as kernel:
-        idle = psutil.Process(kernel.status()["pid"]).num_fds()
+        idle = descriptors(kernel)
         while time.monotonic() < until:
             [action] = chance.choices(list(ACTIONS), list(ACTIONS.values()))
             act(kernel, action)
             done[action] += 1
             ids.update(processes.sandbox_ids(os.environ["JUPYTER_RUNTIME_DIR"]))
             time.sleep(chance.uniform(0, 2 * rest))
-        done["descriptors that gateways gained"] = max(
-            psutil.Process(kernel.status()["pid"]).num_fds() - idle, 0
-        )
+        done["descriptors that gateways gained"] = max(descriptors(kernel) - idle, 0)
     return done
 
 
