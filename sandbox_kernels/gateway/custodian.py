@@ -53,8 +53,9 @@ class Custodian:
         self.paused = False
         while self._orders:
             self._orders.popleft()[2](SandboxError("The sandbox has ended."))
-        while self._drafts:
-            self._drafts.pop().close()
+        drafts, self._drafts = self._drafts, []
+        for draft in drafts:
+            draft.close()
 
     def _begin(self) -> None:
         if not self._orders:
@@ -112,10 +113,11 @@ class Custodian:
         assert isinstance(sandbox.instance, Savable)
         if relay is None or self.paused:
             raise SandboxError(f"A snapshot is taken between cells, of a sandbox that is not paused. {KEPT}")
-        attendants = {each.name: each.save() for each in sandbox.attendance.attendants}
         facts = origin.describe(settings, plan) | {"sandbox": sandbox.id, "parent": self._parent}
-        session = {"client": args["notes"], "relay": relay, "attendants": attendants}
+        self._drop_spent_drafts()
         try:
+            attendants = {each.name: each.save() for each in sandbox.attendance.attendants}
+            session = {"client": args["notes"], "relay": relay, "attendants": attendants}
             with contextlib.ExitStack() as stack:
                 draft = stack.enter_context(contextlib.closing(snapshots.Draft(snapshots.users())))
                 sandbox.instance.save(draft.machine)
@@ -129,3 +131,12 @@ class Custodian:
         except (SandboxError, OSError) as error:
             raise SandboxError(f"No snapshot was taken. {one_line(str(error), 500).rstrip('.')}.") from None
         return draft.id
+
+    def _drop_spent_drafts(self) -> None:
+        """Each holds a descriptor, and the client removes a fork's snapshot without a word."""
+        drafts, self._drafts = self._drafts, []
+        for draft in drafts:
+            if draft.was_removed:
+                draft.close()
+            else:
+                self._drafts.append(draft)

@@ -6,7 +6,7 @@ ID/machine/        the backend's files
 ID.draft/          one being written. It gets its name in one step, once it is whole
 ID.held/           one that lasts only as long as its maker, for a fork
 
-A folder with a dot in its name is locked by its maker. Once it is not, the next sweep removes it.
+A draft or a held one is locked by its maker. Once it is not, the next sweep removes it.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ FORMAT = 1
 
 _MANIFEST, _SESSION, _MACHINE = "manifest.json", "session.json", "machine"
 _ID = re.compile("[0-9a-f]{12}")
+_PASSING = re.compile(rf"{_ID.pattern}\.(draft|held|gone)")
 
 
 class Unusable(SandboxStartError):
@@ -41,6 +42,10 @@ class Unusable(SandboxStartError):
 
     def __init__(self, id: str, problem: str) -> None:
         super().__init__(f"Snapshot {one_line(id, 40)} {problem}.")
+
+    def __reduce__(self) -> tuple[type[SandboxStartError], tuple[object, ...]]:
+        """So that it can leave a worker process."""
+        return SandboxStartError, self.args
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ class Shelf:
         shutil.rmtree(gone, ignore_errors=True)
 
     def sweep(self) -> None:
-        if leftovers := list(self.root.glob("*.*")):
+        if leftovers := [each for each in self.root.glob("*.*") if _PASSING.fullmatch(each.name)]:
             with contextlib.suppress(OSError), _locked(self.root):
                 for folder in leftovers:
                     with contextlib.suppress(OSError), _locked(folder, wait=False):
@@ -151,6 +156,10 @@ class Draft:
         self._folder = self._folder.rename(self._folder.with_name(self.id if lasting else f"{self.id}.held"))
         if lasting:
             _flush(self._folder.parent)
+
+    @property
+    def was_removed(self) -> bool:
+        return not self._folder.exists()
 
     def close(self) -> None:
         if self._folder.suffix:

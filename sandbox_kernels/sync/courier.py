@@ -45,6 +45,7 @@ class Courier(Attendant):
         self.options = {"mounted": sorted(rules.mounted)}
         self.baseline = Baseline()
         self._rules = rules
+        self._has_partner = True
         self._tree = Tree(rules.root)
         self._settings = settings
         self._desk = desk
@@ -71,21 +72,32 @@ class Courier(Attendant):
 
     def save(self) -> object:
         assert self._ledger is not None
+        if not self._has_partner:
+            return None
+        if job := self.before_cell():
+            job()  # Or the user's last changes would count as later ones, which a rollback leaves alone.
         return {"ledger": self._ledger.id, "moment": self._ledger.now, "baseline": self.baseline.to_json()}
 
     def after_restore(self, saved: Any) -> Job | None:
-        return partial(self._take_back, saved) if self._rules.comes_back else None
+        if saved is None:  # Its own folder was unfit to be a workspace, so that guest has no such service.
+            self._has_partner = False
+            self._desk.tell("The workspace is not synced and will be thrown away, as the snapshot's was.")
+        return partial(self._take_back, saved) if self._syncs else None
 
     def before_cell(self) -> Job | None:
-        return self._send_changes if self._rules.comes_back else None
+        return self._send_changes if self._syncs else None
 
     def after_cell(self, news: object) -> Job | None:
-        return self._fetch_changes if self._rules.comes_back else None
+        return self._fetch_changes if self._syncs else None
 
     def close(self) -> None:
         """A job has lost its connection by now. Let it remove its half file before the process ends."""
         if self._lock.acquire(timeout=1):
             self._lock.release()
+
+    @property
+    def _syncs(self) -> bool:
+        return self._has_partner and self._rules.comes_back
 
     def _send_all(self) -> None:
         with self._lock, self._connected() as records:
@@ -101,13 +113,13 @@ class Courier(Attendant):
             records.send_all([])
             records.receive()
 
-    def _take_back(self, saved: dict[str, Any] | None) -> None:
+    def _take_back(self, saved: dict[str, Any]) -> None:
         """Have the guest offer its version of what cells have changed since. `Pull` guards the host's, as ever.
 
         A snapshot from another sandbox knows nothing of this folder, so that guest offers all that it has.
         """
         assert self._ledger is not None
-        if saved is not None and saved["ledger"] == self._ledger.id:
+        if saved["ledger"] == self._ledger.id:
             self.baseline, moment, news = Baseline.from_json(saved["baseline"]), saved["moment"], []
         else:
             moment, news = 0, [{"path": "", "has": None}]

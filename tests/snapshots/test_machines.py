@@ -39,7 +39,8 @@ pytestmark = [
 ]
 
 STATE = """
-import json, os, random, subprocess, time, numpy
+import json, os, random, ssl, subprocess, time, numpy
+ssl.RAND_bytes(1)
 from math import gcd as common
 first_draw = random.random()
 array = numpy.arange(200 * 2**20 // 8)
@@ -113,6 +114,7 @@ def test_four_forks_go_on_independently_and_share_the_array(saved):
         clones = [stack.enter_context(clone) for clone in saved.box.fork(4)]
         entropy = [value(box, "os.urandom(16).hex()") for box in (saved.box, *clones)]
         assert len(set(entropy)) == 5
+        assert len({value(box, "ssl.RAND_bytes(16).hex()") for box in (saved.box, *clones)}) == 5
         for number, clone in enumerate(clones):
             steps = f"array[0] = {number}\nfor _ in range({number}): next(squares)\n"
             assert clone.run(steps + f"open('result.txt', 'a').write(' {number}')").ok
@@ -269,6 +271,24 @@ def test_later_kernels_start_from_a_snapshot_that_holds_nothing_of_the_first(sav
 
     assert saved.start["origin"] == "boot"
     assert len({value(saved.box, "first_draw"), *asyncio.run(main())}) == 3
+
+
+def test_a_cancelled_snapshot_leaves_nothing_and_forks_do_not_add_up(saved):
+    root = snapshots.users().root
+
+    async def main():
+        async with await AsyncSandbox.restore(saved.snapshot) as box:
+            gateway = psutil.Process((await box._kernel.status())["pid"])
+            for call in (box.fork, box.snapshot):
+                saving = asyncio.create_task(call())
+                assert await asyncio.to_thread(eventually, lambda: list(root.glob("*.draft")))
+                saving.cancel()
+                assert (await box.run("next(squares)")).ok
+                assert await asyncio.to_thread(eventually, lambda: os.listdir(root) == [saved.snapshot.id])
+            held = [os.path.realpath(fd) for fd in Path(f"/proc/{gateway.pid}/fd").iterdir()]
+            assert [path for path in held if Path(path).parent == root] == []
+
+    asyncio.run(main())
 
 
 def test_the_mcp_tools(saved, settings):

@@ -1,8 +1,11 @@
 """Snapshots as files, with a few bytes in place of a machine; and the screen's memory as data."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import pickle
+import shutil
 import stat
 
 import pytest
@@ -10,6 +13,7 @@ from click.testing import CliRunner
 
 from sandbox_kernels import Sandbox, SandboxError, SandboxStartError, snapshots, sparse
 from sandbox_kernels.cli import main
+from sandbox_kernels.client.api.options import Options
 from tests.policy.screening import new_screen, samples
 
 FACTS = {"settings": {"image": "some"}, "parent": None}
@@ -56,6 +60,12 @@ def test_only_a_whole_and_lasting_one_is_listed_and_a_sweep_spares_those_in_use(
     assert list(shelf.root.iterdir()) == []
 
 
+def test_a_sweep_spares_a_copy_that_the_user_made(stored):
+    backup = shutil.copytree(stored.folder, stored.folder.with_suffix(".bak"), copy_function=os.link)
+    assert snapshots.users().ids() == [stored.id]
+    assert (backup / "manifest.json").exists()
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "words"),
     [
@@ -84,8 +94,22 @@ def test_damage_is_named(stored, file, damage, words):
 
 @pytest.mark.parametrize("id", ["0123456789ab", "..", "", "/"])
 def test_an_unknown_id_is_named(stored, id):
-    with pytest.raises(SandboxStartError, match="is not in"):
+    with pytest.raises(SandboxStartError, match="is not in") as caught:
         Sandbox.restore(id)
+    from_a_worker = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(from_a_worker, SandboxStartError) and str(from_a_worker) == str(caught.value)
+
+
+def test_a_clone_has_the_originals_settings_and_guards_the_same_files(tmp_path):
+    given = {"backend": "qemu", "image": "some", "workspace_mode": "copy", "workspace": tmp_path}
+    given |= {"protect": [tmp_path / "raw"], "env_file": tmp_path / "keys", "exclude": ["*.tmp"]}
+    given |= {"env": {"A": "b=c"}, "allow_hosts": ["@pip", "example.org:22"], "cell_timeout": "unlimited"}
+    original = clone = Options(None, given)
+    for keywords in ({}, {"workspace": tmp_path}):
+        clone = Options(None, keywords, json.loads(json.dumps(clone.notes())))
+    guarded = (str(tmp_path / "raw"), str(tmp_path / "keys"))
+    expected = dataclasses.replace(original.settings, protect=guarded, env_file=None)
+    assert dataclasses.replace(clone.settings, chosen=expected.chosen) == expected
 
 
 def test_a_checksum_follows_the_content_and_not_the_holes(tmp_path):

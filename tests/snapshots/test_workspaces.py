@@ -13,9 +13,10 @@ FIRST = {"data": b"first", "folder": None, "folder/inner": b"first"}
 
 
 def snapshot(both):
-    (copy := both.guest.with_name(f"{both.guest.name}-{both.courier.save()['moment']}")).mkdir()
-    shutil.copytree(both.guest, copy, dirs_exist_ok=True)
-    return copy, dict(both.service._index), json.loads(json.dumps(both.courier.save()))
+    state = json.loads(json.dumps(both.courier.save()))
+    both.do(None)
+    copy = shutil.copytree(both.guest, both.guest.with_name(f"{both.guest.name}-{state['moment']}"))
+    return copy, dict(both.service._index), state
 
 
 def restore(both, saved):
@@ -48,6 +49,24 @@ def test_what_only_cells_changed_goes_back_and_forth_and_is_in_the_trash(both):
     assert restore(both, early) == FIRST
     assert both.in_trash() >= {b"the cell's", b"made"}
     assert restore(both, late) == later != FIRST
+
+
+def test_what_the_user_changed_just_before_the_snapshot_is_in_it(both):
+    for name in ("data", "new"):
+        write(both.host / name, "the user's")
+    early = snapshot(both)
+    both.before()
+    write(both.guest / "data", "the cell's")
+    (both.guest / "new").unlink()
+    both.sync()
+    assert restore(both, early) == FIRST | {"data": b"the user's", "new": b"the user's"}
+
+
+def test_a_guest_that_had_no_workspace_is_not_asked_for_one(both):
+    courier = both.hire()
+    jobs = [courier.after_restore(None), courier.before_cell(), courier.after_cell(None)]
+    assert jobs == [None] * 3 and courier.save() is None
+    assert "not synced" in both.told[-1]
 
 
 @pytest.mark.parametrize("seen_by_a_cell", [True, False])

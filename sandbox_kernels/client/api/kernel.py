@@ -18,6 +18,7 @@ from .options import Options
 from .outputs import Json
 from .private import PrivateFolder
 from .result import CellResult
+from .snapshot import Snapshot
 
 _INTERRUPTS = 2
 _INTERRUPT_SECONDS = 2.0
@@ -108,9 +109,17 @@ class Kernel:
         async with self._turn:
             await self.status()
             if self._unreported:
-                raise SandboxError(f"No snapshot was taken, since this is a new kernel. {self._unreported}")
+                raise SandboxError(
+                    f"No snapshot was taken, since this is a new kernel. {self._unreported} Run a cell first."
+                )
             await self._await_transfers()
-            return str(await self._provisioner.call("snapshot", notes=self.options.notes(), lasting=lasting))
+            order = self._provisioner.call("snapshot", notes=self.options.notes(), lasting=lasting)
+            saving = asyncio.create_task(order)
+            try:
+                return str(await asyncio.shield(saving))
+            except asyncio.CancelledError:
+                saving.add_done_callback(_remove_unwanted)
+                raise
 
     def start_from(self, stored: snapshots.Stored, occasion: str) -> None:
         """For the next start only."""
@@ -284,3 +293,10 @@ class Kernel:
                 with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
                     await asyncio.to_thread(self._private.remove)
                 self._private.remove()
+
+
+def _remove_unwanted(saving: asyncio.Task[Any]) -> None:
+    """The gateway finishes a snapshot whose caller has gone, and nobody would learn its id."""
+    if not saving.cancelled():
+        with contextlib.suppress(SandboxError):
+            Snapshot(saving.result()).remove()

@@ -29,7 +29,7 @@ _ALWAYS_KEPT = {
     *("policy", "allow_hosts", "cell_timeout", "max_output"),
 }
 """These go with a snapshot even where they had their default."""
-_LEFT_BEHIND = {"protect", "expose", "env_file"}
+_LEFT_BEHIND = {"expose", "env_file"}
 """These name paths of a workspace that a clone does not have."""
 
 
@@ -65,6 +65,8 @@ class Options:
         """JSON from which another process can make the same options, but with a workspace of its own."""
         kept = (_ALWAYS_KEPT | set(self.settings.chosen)) - _LEFT_BEHIND
         found = {name: value for name, value in self.settings.to_json().items() if name in kept}
+        if self.settings.env_file and self.settings.workspace_mode != "discard":
+            found["protect"] = (*self.settings.protect, self.settings.env_file)  # For a restore into its folder.
         spec: dict[str, Any] = self.spec.to_dict() | {"name": self.spec.name}
         spec["metadata"] = spec["metadata"] | {
             "kernel_provisioner": {"provisioner_name": kernelspecs.PROVISIONER}
