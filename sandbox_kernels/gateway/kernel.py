@@ -155,7 +155,7 @@ class Kernel:
         if self._clients is None:
             rehearsal.try_kernel(sandbox)
             return
-        if sandbox.origin.kind == "cache":
+        if sandbox.origin.snapshot is not None:
             rehearsal.reseed(sandbox)
         if sandbox.origin.cache_key and settings.command is None:
             self.session_name = self.session_name or dict(prepared.plan.env).get(origin.SESSION_NAME)

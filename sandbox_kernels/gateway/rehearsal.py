@@ -24,6 +24,8 @@ _OWN_FILES = r"""(lambda os, sys: os.fsencode("\0".join(
     and not file.startswith((sys.prefix + "/lib/", sys.base_prefix + "/lib/"))
 )).hex())(__import__("os"), __import__("sys"))"""
 """The modules that no installer has put in place, such as those of an editable project."""
+# It names no builtin that a user's cell is likely to have taken over.
+_RESEED_OPENSSL = "[each.RAND_add(__import__('os').urandom(32), 32) for each in [__import__('sys').modules.get('_ssl')] if each];"
 
 
 def try_screen(policies: Sequence[SecurityPolicy]) -> None:
@@ -55,11 +57,16 @@ def tell_session(sandbox: Sandbox, name: str) -> None:
 
 
 def reseed(sandbox: Sandbox) -> None:
-    """Kernels from one cached snapshot would otherwise all draw the same numbers."""
-    if sandbox.language.lower() == "python":
+    """Kernels from one snapshot would otherwise all draw the same numbers, and so the same keys for TLS.
+
+    A user's snapshot keeps the generators that its cells may have seeded on purpose.
+    """
+    language, is_cached = sandbox.language.lower(), sandbox.origin.kind == "cache"
+    if language == "python":
         modules = "filter(None, map(__import__('sys').modules.get, ('random', 'numpy.random')))"
-        _run_silently(sandbox, f"[each.seed() for each in {modules}];")
-    elif sandbox.language.lower() == "bash":
+        others = f"[each.seed() for each in {modules}];" if is_cached else ""
+        _run_silently(sandbox, _RESEED_OPENSSL + others)
+    elif language == "bash" and is_cached:
         _run_silently(sandbox, f"RANDOM={secrets.randbits(31)}")
 
 

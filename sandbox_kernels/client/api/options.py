@@ -66,7 +66,10 @@ class Options:
         kept = (_ALWAYS_KEPT | set(self.settings.chosen)) - _LEFT_BEHIND
         found = {name: value for name, value in self.settings.to_json().items() if name in kept}
         if self.settings.env_file and self.settings.workspace_mode != "discard":
-            found["protect"] = (*self.settings.protect, self.settings.env_file)  # For a restore into its folder.
+            found["protect"] = (
+                *self.settings.protect,
+                self.settings.env_file,
+            )  # For a restore into its folder.
         spec: dict[str, Any] = self.spec.to_dict() | {"name": self.spec.name}
         spec["metadata"] = spec["metadata"] | {
             "kernel_provisioner": {"provisioner_name": kernelspecs.PROVISIONER}
