@@ -53,15 +53,21 @@ def cached_megabytes(file):
 
 
 def megabytes(snapshot, others):
-    """For all processes of the clones, gateways too: their PSS, and that with all of the snapshot that is cached."""
-    total = of_snapshot = 0
+    """For all processes of the clones, gateways too.
+
+    Their PSS; that with all of the snapshot that is cached; and the PSS without the code that an emulator has made.
+    """
+    total = of_snapshot = translated = 0
     for process in set(psutil.Process().children(recursive=True)) - others:
         total += process.memory_full_info().pss
-        for part in process.memory_maps():
+        for part in process.memory_maps(grouped=False):
             if part.path.startswith("/guest/memory"):
                 of_snapshot += part.pss - part.anonymous
+            elif part.perms == "rwxp":
+                translated += part.pss
     file = snapshots.users().open(snapshot.id).machine / "memory"
-    return total / 2**20, (total - of_snapshot) / 2**20 + cached_megabytes(file)
+    with_cache = (total - of_snapshot) / 2**20 + cached_megabytes(file)
+    return total / 2**20, with_cache, (total - translated) / 2**20
 
 
 def measure_starts(settings):
@@ -98,10 +104,11 @@ def measure_clones(settings):
                 time.sleep(IDLE_SECONDS)
                 figures.append(megabytes(snapshot, others))
     one, all_of_them = figures
-    print(f"{'idle, having read the array':34}{'PSS':>8}{'with cache':>12}")
+    print(f"{'idle, having read the array':34}{'PSS':>8}{'with cache':>12}{'no TCG code':>13}")
     for name, row in (("one clone", one), (f"{CLONES} clones", all_of_them)):
-        print(f"{name:34}{row[0]:6.0f}MB{row[1]:10.0f}MB")
-    print(f"{'ratio (target 1.5)':34}{all_of_them[0] / one[0]:8.2f}{all_of_them[1] / one[1]:12.2f}")
+        print(f"{name:34}{row[0]:6.0f}MB{row[1]:10.0f}MB{row[2]:11.0f}MB")
+    ratios = [many / single for many, single in zip(all_of_them, one, strict=True)]
+    print(f"{'ratio (target 1.5)':34}{ratios[0]:8.2f}{ratios[1]:12.2f}{ratios[2]:13.2f}")
 
 
 def tests_image(stack):
@@ -136,6 +143,7 @@ def main():
         settings |= {"memory": "1G", "cpus": 1}
         print(f"{arguments.accel}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
         measure_starts(settings)
+        print(f"load {os.getloadavg()[0]:.1f}")
         measure_clones(settings)
         print(f"load {os.getloadavg()[0]:.1f}")
 

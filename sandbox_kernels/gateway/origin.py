@@ -80,7 +80,7 @@ def start(
     )
     if key in shelf.ids():
         try:
-            (stored := shelf.open(key)).verify()
+            (stored := shelf.open(key)).verify(shared=False)  # A boot would use that very file.
             os.utime(stored.folder)
             return backend.restore(plan, launch, stored.machine), Origin("cache", stored, cache_key=key)
         except (SandboxError, OSError) as error:

@@ -33,6 +33,7 @@ FORMAT = 1
 """A snapshot holds a running agent and init, so this also goes up when the host can no longer talk to older ones."""
 
 _MANIFEST, _SESSION, _MACHINE = "manifest.json", "session.json", "machine"
+_IMAGE = f"{_MACHINE}/image"
 _ID = re.compile("[0-9a-f]{12}")
 _PASSING = re.compile(rf"{_ID.pattern}\.(draft|held|gone)")
 
@@ -63,13 +64,15 @@ class Stored:
         self._verify(_SESSION)
         return dict(json.loads((self.folder / _SESSION).read_bytes()))
 
-    def verify(self) -> None:
-        """Raises `Unusable`."""
+    def verify(self, *, shared: bool = True) -> None:
+        """Raises `Unusable`. Without `shared`, it does not read an image that is a hard link."""
         with ThreadPoolExecutor() as threads:
-            list(threads.map(self._verify, self.facts["files"]))
+            list(threads.map(functools.partial(self._verify, shared=shared), self.facts["files"]))
 
-    def _verify(self, name: str) -> None:
+    def _verify(self, name: str, *, shared: bool = True) -> None:
         try:
+            if not shared and name == _IMAGE and (self.folder / name).stat().st_nlink > 1:
+                return
             if _checksum(self.folder / name) != self.facts["files"][name]:
                 raise Unusable(self.id, f"is damaged: {name} does not match its checksum")
         except OSError as error:

@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import stat
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -90,6 +91,22 @@ def test_damage_is_named(stored, file, damage, words):
     assert (listed.problem is not None) == (file == "manifest.json")
     listed.remove()
     assert Sandbox.snapshots() == []
+
+
+def test_only_an_image_that_a_boot_shares_may_go_unread(tmp_path):
+    (disk := tmp_path / "disk").write_text("whole")
+    with drafting() as draft:
+        os.link(disk, draft.machine / "image")
+        draft.commit(FACTS, {})
+    stored = snapshots.users().open(draft.id)
+    time.sleep(0.02)  # A file's time of change is coarse.
+    disk.write_text("other")
+    stored.verify(shared=False)
+    with pytest.raises(SandboxStartError, match="machine/image"):
+        stored.verify()
+    disk.unlink()
+    with pytest.raises(SandboxStartError, match="machine/image"):
+        stored.verify(shared=False)
 
 
 @pytest.mark.parametrize("id", ["0123456789ab", "..", "", "/"])
