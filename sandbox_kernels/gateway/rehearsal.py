@@ -25,7 +25,10 @@ _OWN_FILES = r"""(lambda os, sys: os.fsencode("\0".join(
 )).hex())(__import__("os"), __import__("sys"))"""
 """The modules that no installer has put in place, such as those of an editable project."""
 # It names no builtin that a user's cell is likely to have taken over.
-_RESEED_OPENSSL = "[each.RAND_add(__import__('os').urandom(32), 32) for each in [__import__('sys').modules.get('_ssl')] if each];"
+_RESEED_OPENSSL = (
+    "[each.RAND_add(__import__('os').urandom(32), 32)"
+    " for each in [__import__('sys').modules.get('_ssl')] if each];"
+)
 
 
 def try_screen(policies: Sequence[SecurityPolicy]) -> None:
