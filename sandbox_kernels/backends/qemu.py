@@ -5,27 +5,22 @@ A machine that shows no file of the host is built to be saved. For that kind, se
 
 from __future__ import annotations
 
-import math
 import re
 import socket
-import threading
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .. import locations
-from ..errors import SandboxStartError
 from ..images.vm import boot_files, programs
-from ..linux import cgroups
 from ..linux.limiter import Limiter
 from ..plan import Mount, Plan
-from .base import Backend, Instance, Launch
+from .base import Backend, Launch
 from .vm import accelerators, initramfs, qemu_saving, shares, vsock
+from .vm.backend import VmBackend, root_disk
 from .vm.machine import Machine
 from .vm.monitor import Monitor
 from .vm.processes import Processes
-from .vm.qemu_command import Command, image_disk, program
+from .vm.qemu_command import Command, program
 from .vm.scratch import scratch_disk
 from .vm.shape import Shape
 
@@ -46,20 +41,10 @@ def _add_vsock(command: Command, kind: str, launch: Launch, processes: Processes
         [daemon, f"--guest-cid={vsock.UNIX_CID}", "--socket=/run/vmm", f"--uds-path=/run/{vsock.UNIX_NAME}"],
         [Mount("rw", "/run", str(folder))],
     )
-    command.add_helper("vsock", _dial_when_ready(folder, launch, processes), "vhost-user-vsock-device")
+    command.add_helper(
+        "vsock", vsock.dial_when_ready(folder, "vmm", launch, processes), "vhost-user-vsock-device"
+    )
     return vsock.unix_door(folder)
-
-
-def _dial_when_ready(folder: Path, launch: Launch, processes: Processes) -> socket.socket:
-    """The vsock daemon takes no listening socket from its parent, and gives no sign when it has made one."""
-    while not processes.any_ended.wait(0.005):
-        if launch.cancelled.is_set() or time.monotonic() > launch.deadline:
-            raise SandboxStartError("The microVM did not start in time. The setting is `start_timeout`.")
-        try:
-            return vsock.dial_in(folder, "vmm")
-        except (FileNotFoundError, ConnectionRefusedError):
-            continue
-    raise SandboxStartError(f"The microVM could not start. {processes.last_words()}")
 
 
 def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) -> Machine:
@@ -77,7 +62,7 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
     initramfs.boot_file(plan, boot_files.KERNEL)  # Before an image is pulled in vain.
     image_env: Mapping[str, str] = {}
     if plan.image is not None:
-        image, image_env = image_disk(plan, launch)
+        image, image_env = root_disk(plan.image, launch)
         command.add_disk("image", command.show("image", image), read_only=True)
     command.add_scratch(inherited.enter_context(scratch_disk(plan.limits.disk)))
 
@@ -99,27 +84,9 @@ def _start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack) ->
     return Machine(isolation, shape, launch, processes, Monitor(console, door, patience), held.pop_all())
 
 
-class _Qemu:
+class _Qemu(VmBackend):
     name = "qemu"
     runs_host_environment = True
-
-    def fetch(self, image: str | None, progress: Callable[[str], None]) -> None:
-        """Get an image and make its disk now, so that the first start does not have to."""
-        if image is None:
-            return
-        from ..images.vm.root_disk import root_disk
-
-        boot_files.check_platform()
-        try:
-            root_disk(image, progress, math.inf, threading.Event())
-        except OSError as error:
-            raise SandboxStartError(f"Could not make a disk of the image: {error}") from None
-
-    def start(self, plan: Plan, launch: Launch) -> Instance:
-        return self._launch(plan, launch, None)
-
-    def restore(self, plan: Plan, launch: Launch, folder: Path) -> Instance:
-        return self._launch(plan, launch, folder.resolve())
 
     def platform(self, plan: Plan) -> Mapping[str, str]:
         """The `microvm` machine has no versions, so its state fits only the release that wrote it."""
@@ -128,27 +95,12 @@ class _Qemu:
         cpu = accelerators.processor(dict(plan.options).get("accel", "kvm"))
         return {"VMM": f"QEMU {release[0].decode() if release else 'of no known version'}", "CPU": cpu}
 
-    def software(self, plan: Plan, launch: Launch) -> str:
-        files = [initramfs.boot_file(plan, name) for name in (boot_files.KERNEL, boot_files.INITRAMFS)]
-        try:
-            image = image_disk(plan, launch)[0]
-        except OSError as error:
-            raise SandboxStartError(f"Could not make a disk of the image: {error}") from None
-        shape = Shape(plan.limits)
-        return repr((image.name, files, locations.stamps(map(str, files)), shape.vcpus, shape.ram))
-
-    def _launch(self, plan: Plan, launch: Launch, saved: Path | None) -> Instance:
-        boot_files.check_platform()
-        try:
-            with ExitStack() as held, ExitStack() as inherited:
-                if plan.is_self_contained:
-                    return qemu_saving.start(plan, launch, held, inherited, saved)
-                return _start(plan, launch, held, inherited)
-        except OSError as error:
-            raise SandboxStartError(f"The microVM could not start: {error}") from None
-
-    def reap(self, folder: Path) -> None:
-        cgroups.reap(folder)
+    def _build(
+        self, plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack, saved: Path | None
+    ) -> Machine:
+        if plan.is_self_contained:
+            return qemu_saving.start(plan, launch, held, inherited, saved)
+        return _start(plan, launch, held, inherited)
 
 
 BACKEND: Backend = _Qemu()

@@ -38,6 +38,8 @@ class Confined:
     descriptor. To end it, `kill` it, close the limiter, and `close` it.
     """
 
+    _script = launcher.__file__
+
     def __init__(
         self,
         confinement: Confinement,
@@ -78,7 +80,7 @@ class Confined:
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(ours)
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", launcher.__file__, str(theirs.fileno())],
+                [sys.executable, "-I", "-S", self._script, str(theirs.fileno())],
                 stdin=stdin,
                 stdout=stdout,
                 stderr=subprocess.PIPE,
@@ -107,9 +109,13 @@ class Confined:
             "argv": [_encode(word) for word in confinement.argv],
             "host_id": self.host_id,
             "nest": self._nest,
-            "affinity": limiter.affinity,
-            "join": [os.fsencode(path) for path in limiter.admit(self._process.pid)],
+            **self._limits(),
         }
+
+    def _limits(self) -> dict[str, object]:
+        """The orders for `launcher.take_limits`."""
+        join = [os.fsencode(path) for path in self._limiter.admit(self._process.pid)]
+        return {"affinity": self._limiter.affinity, "join": join}
 
     def filter(self) -> bytes:
         return seccomp.compile_filter((*self._confinement.syscalls, *self._limiter.syscalls))

@@ -20,6 +20,7 @@ if sys.platform != "win32":  # The container backends import this package's data
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _STAGE = b"/tmp"  # Covered only in the launcher's own mount namespace. bwrap needs it to exist too.
@@ -163,6 +164,14 @@ def attach(tree: int, place: bytes) -> None:
         os.close(tree)
 
 
+def leave_host_mounts() -> None:
+    try:
+        libc("unshare", _CLONE_NEWNS)
+        libc("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    except OSError as error:
+        raise Refusal(f"Creating new namespace failed: {error.strerror}") from None
+
+
 class _Stage:
     """A root caller's sources, mounted where the unprivileged `host_id` can reach them."""
 
@@ -170,14 +179,6 @@ class _Stage:
         self._host_id = host_id
         self._mapper = Mapper(host_id)
         self._count = 0
-
-    @staticmethod
-    def leave_host_mounts() -> None:
-        try:
-            libc("unshare", _CLONE_NEWNS)
-            libc("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
-        except OSError as error:
-            raise Refusal(f"Creating new namespace failed: {error.strerror}") from None
 
     def open(self) -> None:
         libc("mount", b"stage", _STAGE, b"tmpfs", 0, b"mode=755,size=1m")
@@ -211,7 +212,7 @@ class _Stage:
         return place
 
 
-def _open_source(path: bytes) -> int:
+def open_source(path: bytes) -> int:
     try:
         return open_without_links(path)
     except OSError as error:
@@ -228,7 +229,7 @@ def _resolve(words: list[Any], stage: _Stage | None) -> list[bytes]:
     pairs = {at: word for at, word in enumerate(words) if isinstance(word, tuple)}
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, len(pairs) + 256)), hard))
-    fds = {at: (memory_file if kind == "data" else _open_source)(what) for at, (kind, what) in pairs.items()}
+    fds = {at: (memory_file if kind == "data" else open_source)(what) for at, (kind, what) in pairs.items()}
     if stage:
         stage.open()
     resolved = list(words)
@@ -253,18 +254,22 @@ def _forbid_core_dumps() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _launch(orders: dict[str, Any]) -> None:
-    host_id = orders["host_id"]
-    program = os.open(orders["bwrap"], os.O_PATH)
-    stage = None if host_id is None else _Stage(host_id)
-    if stage:
-        stage.leave_host_mounts()
-    options = memory_file(b"".join(word + b"\0" for word in _resolve(orders["options"], stage)))
+def take_limits(orders: dict[str, Any]) -> None:
     _forbid_core_dumps()
     if orders["affinity"]:
         os.sched_setaffinity(0, orders["affinity"])
     for path in orders["join"]:
         _write(path, b"0")
+
+
+def _launch(orders: dict[str, Any]) -> None:
+    host_id = orders["host_id"]
+    program = os.open(orders["bwrap"], os.O_PATH)
+    stage = None if host_id is None else _Stage(host_id)
+    if stage:
+        leave_host_mounts()
+    options = memory_file(b"".join(word + b"\0" for word in _resolve(orders["options"], stage)))
+    take_limits(orders)
     if host_id is not None:
         os.setgroups([])
         os.setresgid(host_id, host_id, host_id)
@@ -277,11 +282,11 @@ def _launch(orders: dict[str, Any]) -> None:
     os.execve(orders["bwrap"] if reachable else program, argv, {})
 
 
-def _main() -> None:
+def obey(launch: Callable[[dict[str, Any]], None]) -> None:
     with open(int(sys.argv[1]), "rb") as channel:
         orders = marshal.loads(channel.read())
     try:
-        _launch(orders)
+        launch(orders)
     except Refusal as refusal:
         sys.exit(str(refusal))
     except OSError as error:
@@ -289,4 +294,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    obey(_launch)

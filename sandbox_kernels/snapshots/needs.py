@@ -5,16 +5,19 @@ from __future__ import annotations
 from ..errors import SandboxError
 from ..settings import Settings
 
-_BACKENDS = ("qemu",)
+_BACKENDS = ("qemu", "firecracker")
 """Those that are a `Restorer`. They are named here so that asking imports none of them."""
 
 
 def lacking(settings: Settings) -> list[str]:
     """In words for people. Empty if it can have snapshots."""
+    has_defaults = settings.backend == "firecracker"  # An image of its own, and a copied workspace.
+    is_copied = has_defaults and "workspace_mode" not in settings.chosen
     needs = {
         f"a microVM (`backend` = {' or '.join(_BACKENDS)})": settings.backend in _BACKENDS,
-        "an `image`": settings.image is not None,
-        "a `workspace_mode` of copy, discard or empty": settings.workspace_mode not in ("rw", "ro"),
+        "an `image`": has_defaults or settings.image is not None,
+        "a `workspace_mode` of copy, discard or empty": is_copied
+        or settings.workspace_mode not in ("rw", "ro"),
         "no `mounts`": not settings.mounts,
     }
     return [need for need, is_met in needs.items() if not is_met]

@@ -26,19 +26,21 @@ _AS_GOOD_AS_UNLIMITED = 24 * 3600
 """Such a `start_timeout` is meant for long pulls, and does not say that the machine is slow."""
 
 
-def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
+def check(
+    accel: str, deadline: float, cpus: float | None, alternatives: str = _ALTERNATIVES
+) -> Patience | None:
     """Raises `SandboxStartError` if KVM is out of reach. Whether it works shows only when a guest runs."""
     if accel != "kvm":
         return None
     if not os.path.exists(KVM_DEVICE):
         raise SandboxStartError(
             f"KVM is not available: there is no {KVM_DEVICE}. Turn on virtualisation in the firmware "
-            f"(in a virtual machine, nested virtualisation), and load kvm_intel or kvm_amd. {_ALTERNATIVES}"
+            f"(in a virtual machine, nested virtualisation), and load kvm_intel or kvm_amd. {alternatives}"
         )
     if not os.access(KVM_DEVICE, os.R_OK | os.W_OK):
         raise SandboxStartError(
             f"KVM is not available: you may not open {KVM_DEVICE}. Run `sudo usermod -aG kvm $USER`, and log "
-            f"in again. {_ALTERNATIVES}"
+            f"in again. {alternatives}"
         )
     left = deadline - time.monotonic()
     allowed = min(left * _SHARE_OF_START_TIMEOUT, _MOST_PATIENCE) if left < _AS_GOOD_AS_UNLIMITED else 0
@@ -49,7 +51,7 @@ def check(accel: str, deadline: float, cpus: float | None) -> Patience | None:
         f"KVM does not seem to work here: {KVM_DEVICE} opens, but the guest's kernel had not booted after "
         f"{seconds} s. Some cloud machines have a KVM that cannot run an ordinary kernel: use one with "
         f"hardware or nested virtualisation. If this machine is only slow, set a long `start_timeout`: "
-        "the guest's kernel gets a fortieth of it. " + _ALTERNATIVES,
+        "the guest's kernel gets a fortieth of it. " + alternatives,
     )
 
 

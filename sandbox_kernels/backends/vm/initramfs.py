@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from ... import bridge
 from ...errors import SandboxStartError
 from ...guest import vm
 from ...guest.bundle import BOOT
@@ -38,14 +39,22 @@ def boot_file(plan: Plan, name: str) -> Path:
     )
 
 
-def build(plan: Plan, shape: Shape, door: Door | Ports, image_env: Mapping[str, str]) -> bytes:
+def build(
+    plan: Plan,
+    shape: Shape,
+    door: Door | Ports,
+    image_env: Mapping[str, str],
+    carried_port: int | None = None,
+) -> bytes:
+    """With a `carried_port`, the door's ports are those of a `Tether`, and the guest dials there."""
     base = boot_file(plan, boot_files.INITRAMFS)
     if base.stat().st_size > min(_LARGEST_INITRAMFS, shape.ram // 4):
         raise SandboxStartError(f"{base} is too large for this guest. Raise `memory`, or use a smaller one.")
     env = {"PATH": _DEFAULT_PATH} if plan.python is None else {}
     env |= {**image_env, **dict(plan.python_env)}
     orders = Orders(
-        port=door.port,
+        port=carried_port or door.port,
+        carried=carried_port is not None,
         token=door.token.hex(),
         code=BOOT,
         env=env,
@@ -62,8 +71,9 @@ def build(plan: Plan, shape: Shape, door: Door | Ports, image_env: Mapping[str, 
     files = {
         f"boot/vm/{each.name}": each.read_bytes() for each in source.iterdir() if each.name.endswith(".py")
     }
+    files["boot/vm/resume.py"] = resources.files(bridge).joinpath("resume.py").read_bytes()
     files["init"] = source.joinpath("init.sh").read_bytes()
-    files["orders.sh"] = os.fsencode(_shell_orders(plan, env, ports=door.port is None))
+    files["orders.sh"] = os.fsencode(_shell_orders(plan, env, ports=orders.port is None))
     files["boot/orders.json"] = json.dumps(orders._asdict()).encode()
     return cpio.padded(base.read_bytes()) + cpio.archive(files)
 

@@ -85,7 +85,7 @@ class Machine:
         found = self._shape.in_force()
         for name, around in self._processes.limiter.in_force().items():
             if around.caveat and name in found:
-                caveat = f"The guest's own limits hold. Around QEMU and its helpers: {around.caveat}"
+                caveat = f"The guest's own limits hold. Around the VMM and its helpers: {around.caveat}"
                 found[name] = dataclasses.replace(found[name], caveat=caveat)
         return found
 

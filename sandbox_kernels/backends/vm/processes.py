@@ -53,8 +53,11 @@ class Processes:
             syscalls=syscalls,
             scratch=False,
         )
-        name = os.path.basename(argv[0])
         confined = Confined(confinement, self.limiter, stdin=stdio, stdout=stdio, fds=fds)
+        self.adopt(os.path.basename(argv[0]), confined)
+
+    def adopt(self, name: str, confined: Confined) -> None:
+        """Take over one that was started with `limiter`."""
         self._started.append((name, confined))
         threading.Thread(target=self._wait, args=(name, confined), name=name, daemon=True).start()
 

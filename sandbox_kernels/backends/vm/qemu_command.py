@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from ...images.vm import boot_files, cpio, programs
 from ...linux.launcher import memory_file
 from ...plan import Mount, Plan
-from ..base import Launch
 from . import accelerators, initramfs
 from .shape import MIB
 
@@ -112,11 +110,3 @@ def _emulated_clock() -> str:
 
 def program() -> str:
     return programs.find("qemu-system-x86_64", "the package qemu-system-x86")
-
-
-def image_disk(plan: Plan, launch: Launch) -> tuple[Path, Mapping[str, str]]:
-    """With the variables that the image sets."""
-    from ...images.vm.root_disk import root_disk
-
-    assert plan.image is not None
-    return root_disk(plan.image, launch.progress, launch.deadline, launch.cancelled)

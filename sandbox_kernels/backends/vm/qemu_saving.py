@@ -22,11 +22,12 @@ from ...linux.limiter import Limiter
 from ...plan import Plan
 from ..base import Launch
 from . import accelerators, initramfs, memory, qmp, saving
+from .backend import root_disk
 from .machine import Machine
 from .monitor import Monitor
 from .ports import Ports
 from .processes import Processes
-from .qemu_command import Command, image_disk, program
+from .qemu_command import Command, program
 from .scratch import scratch_disk
 from .shape import Shape
 
@@ -57,8 +58,8 @@ class _Control:
             with suppress(SandboxError):  # It then counts as hung.
                 self._qmp.call("cont")
 
-    def mapping(self) -> tuple[int, str]:
-        return self._qmp.pid, _MEMORY
+    def write_memory(self, source: int, target: int) -> None:
+        memory.save(self._qmp.pid, _MEMORY, source, target)
 
     def load(self, state: bytes, ours: socket.socket, theirs: int) -> None:
         """Feed it the devices' state as a migration, through a pair of sockets."""
@@ -86,7 +87,7 @@ def start(plan: Plan, launch: Launch, held: ExitStack, inherited: ExitStack, sav
     if saved is None:
         initramfs.boot_file(plan, boot_files.KERNEL)  # Before an image is pulled in vain.
         facts, ram = {"vcpus": shape.vcpus, "ram": shape.ram}, memory.blank(shape.ram)
-        image, image_env = image_disk(plan, launch)
+        image, image_env = root_disk(plan.image, launch)
         command.add_boot(accel, plan, initramfs.build(plan, shape, door, image_env))
     else:
         facts, ram, image = saving.facts_in(saved), saved / saving.MEMORY, saved / saving.IMAGE

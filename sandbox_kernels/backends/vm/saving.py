@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 from ... import sparse
 from ...errors import SandboxError
-from . import memory
 from .machine import Machine
 
 MEMORY, DEVICES, SCRATCH, IMAGE, FACTS = "memory", "devices", "scratch", "image", "machine.json"
@@ -25,8 +24,8 @@ class Vmm(Protocol):
     def stopped(self) -> contextlib.AbstractContextManager[None]:
         """Stop the guest's processors, and write its devices' state to `Parts.devices`. Raises `SandboxError`."""
 
-    def mapping(self) -> tuple[int, str]:
-        """The VMM's pid, and its name for the memory file."""
+    def write_memory(self, source: int, target: int) -> None:
+        """Into an empty file, while it is `stopped`. `source` is `Parts.memory`."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class SavableMachine(Machine):
                 )
             with self._standing_still():
                 with _new(folder / MEMORY) as target:
-                    memory.save(*self._vmm.mapping(), base, target)
+                    self._vmm.write_memory(base, target)
                 if os.fstat(devices).st_size > _LARGEST_DEVICES:
                     raise SandboxError("The VMM's own state is too large.")
                 for name, source in ((DEVICES, devices), (SCRATCH, scratch)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -25,23 +26,34 @@ _FORMAT = (
 
 @contextmanager
 def scratch_disk(size: int | None, saved: Path | None = None) -> Iterator[int]:
-    """The descriptor of an empty ext4 disk, or of a copy of one. With no size, it is as large as the free space."""
-    mke2fs = programs.find("mke2fs", "the package e2fsprogs")
+    """The descriptor of a disk that `fill` has made."""
     # Not in the runtime folder or /tmp, which are often held in memory.
-    folder = cache_dir() / "vm"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with _explained():
+        (folder := cache_dir() / "vm").mkdir(parents=True, exist_ok=True)
         disk = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        disk.truncate(min(size or shutil.disk_usage(folder).free, _LARGEST) // 4096 * 4096)
+    with disk:
+        fill(disk.fileno(), size, saved)
+        yield disk.fileno()
+
+
+def fill(disk: int, size: int | None, saved: Path | None) -> None:
+    """Make an empty ext4 disk of a new file, or a copy of one. With no size, it is as large as the free space."""
+    if saved is not None:
+        with open(saved, "rb") as source:
+            sparse.copy(source.fileno(), disk)
+        return
+    mke2fs, path = programs.find("mke2fs", "the package e2fsprogs"), f"/proc/self/fd/{disk}"
+    with _explained():
+        os.ftruncate(disk, min(size or shutil.disk_usage(path).free, _LARGEST) // 4096 * 4096)
+    programs.run(mke2fs, *_FORMAT, path, fds=[disk])
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SandboxStartError(
-            f"Could not make the microVM's scratch disk in {folder}: {error.strerror}. "
+            f"Could not make the microVM's scratch disk in {cache_dir() / 'vm'}: {error.strerror}. "
             "Set XDG_CACHE_HOME to a writable folder, or lower `disk`."
         ) from None
-    with disk:
-        if saved is None:
-            programs.run(mke2fs, *_FORMAT, f"/proc/self/fd/{disk.fileno()}", fds=[disk.fileno()])
-        else:
-            with open(saved, "rb") as source:
-                sparse.copy(source.fileno(), disk.fileno())
-        yield disk.fileno()

@@ -9,12 +9,15 @@ import secrets
 import selectors
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ...errors import SandboxStartError
 from ...guest.vm import wire
+from ..base import Launch
+from .processes import Processes
 
 VHOST_DEVICE = "/dev/vhost-vsock"
 NAMES = {"vhost": "vhost-vsock", "unix": "Unix-socket vsock"}
@@ -23,6 +26,8 @@ UNIX_CID = 3
 UNIX_PORT = 1024
 UNIX_NAME = "vsock"
 """With Unix sockets, each guest has a vsock of its own, and all can use the same address."""
+UNIX_DOOR = f"{UNIX_NAME}_{UNIX_PORT}"
+"""Firecracker's convention: a guest that dials port N of the host arrives at the socket `NAME_N`."""
 
 _SET_GUEST_CID = 0x4008AF60
 _CIDS = range(1 << 16, 1 << 31)
@@ -126,9 +131,20 @@ def dial_in(folder: Path, name: str) -> socket.socket:
     return peer
 
 
+def dial_when_ready(folder: Path, name: str, launch: Launch, processes: Processes) -> socket.socket:
+    """For a program that takes no listening socket from its parent, and gives no sign when it has made one."""
+    while not processes.any_ended.wait(0.005):
+        if launch.cancelled.is_set() or time.monotonic() > launch.deadline:
+            raise SandboxStartError("The microVM did not start in time. The setting is `start_timeout`.")
+        try:
+            return dial_in(folder, name)
+        except (FileNotFoundError, ConnectionRefusedError):
+            continue
+    raise SandboxStartError(f"The microVM could not start. {processes.last_words()}")
+
+
 def unix_door(folder: Path) -> Door:
-    """Firecracker's convention: a guest that dials port N of the host arrives at the socket `NAME_N`."""
-    return Door(listen_in(folder, f"{UNIX_NAME}_{UNIX_PORT}"), UNIX_PORT)
+    return Door(listen_in(folder, UNIX_DOOR), UNIX_PORT)
 
 
 def has_vhost() -> bool:

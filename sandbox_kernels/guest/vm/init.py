@@ -35,23 +35,36 @@ def main() -> None:
 
 
 def _run(orders: wire.Orders) -> None:
+    if orders.carried:
+        from .carrier import Carrier  # Before this package's files are removed.
     view.build(orders)
     limits.lift_defaults()
     cgroup = limits.Cgroup(orders.cgroup)
     syscalls.set_hostname("sandbox")
     syscalls.raise_loopback()
-    pulse, link = (_dial(orders, purpose) for purpose in (wire.PULSE, wire.LINK))
+    carrier = Carrier(lambda purpose: _dial(orders, purpose)) if orders.carried else None
+    pulse, link = (
+        _greet(carrier.ends[purpose], orders, purpose) if carrier else _dial(orders, purpose)
+        for purpose in (wire.PULSE, wire.LINK)
+    )
     init = _Init(pulse, cgroup)
     init.beat()
     agent = os.fork()
     if not agent:
         _become_agent(orders, cgroup, link, init)
     os.close(link)
-    init.supervise(agent)
+    status = init.supervise(agent)
+    if carrier:
+        carrier.finish()
+    init.beat(status)
 
 
 def _dial(orders: wire.Orders, purpose: bytes) -> int:
     descriptor = wire.PORT_FDS[purpose] if orders.port is None else syscalls.dial_host(orders.port)
+    return _greet(descriptor, orders, purpose)
+
+
+def _greet(descriptor: int, orders: wire.Orders, purpose: bytes) -> int:
     os.set_inheritable(descriptor, False)
     os.write(descriptor, bytes.fromhex(orders.token) + purpose)
     return descriptor
@@ -62,7 +75,7 @@ def _become_agent(orders: wire.Orders, cgroup: limits.Cgroup, link: int, init: _
         for target, source in enumerate((link, link, init.agent_stderr)):
             os.dup2(source, target)
         os.fchown(2, orders.uid, orders.gid)  # So that /dev/stderr can be opened.
-        if orders.port is None:
+        if orders.port is None or orders.carried:
             os.set_inheritable(init.agent_renewals, True)
             orders.env[wire.RENEWALS] = str(init.agent_renewals)
         os.setsid()
@@ -93,7 +106,8 @@ class _Init:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
 
-    def supervise(self, agent: int) -> None:
+    def supervise(self, agent: int) -> int:
+        """Gives the agent's status, once every other process has been killed."""
         os.nice(-20)
         next_beat = time.monotonic() + wire.BEAT
         while (status := self._reap(agent)) is None:
@@ -108,7 +122,7 @@ class _Init:
         self._listen(0)
         self.beat()  # First, since the host may not wait for the rest.
         os.sync()  # What was written to a share through mmap is still only in the guest.
-        self.beat(status)
+        return status
 
     def beat(self, status: int | None = None) -> None:
         """Report, and take the host's time: the guest's clock stands still while a laptop sleeps."""

@@ -16,10 +16,11 @@ mount -t sysfs sys /sys
 # A kernel that has the drivers built in has no modules here.
 modprobe -qa $modules 2>/dev/null || true
 
+# Not every VMM lets a disk be named, but only the image is read-only.
 mount_disk() {
     for disk in /sys/block/vd*; do
-        read -r serial <"$disk/serial" || true
-        if [ "$serial" = "$1" ]; then
+        read -r read_only <"$disk/ro" || continue
+        if [ "$1$read_only" = image1 ] || [ "$1$read_only" = scratch0 ]; then
             mount -t "$2" -o "$3" "/dev/${disk##*/}" "$4"
             return
         fi

@@ -49,7 +49,11 @@ def dial_host(port: int) -> int:
     patience = struct.pack("ll", 60, 0)  # The default, two seconds, is too little on a busy host.
     _call("setsockopt", descriptor, _SOL_SOCKET_VSOCK, _VSOCK_CONNECT_TIMEOUT, patience, len(patience))
     address = struct.pack("HHII4x", _AF_VSOCK, 0, port, _HOST_CID)
-    _call("connect", descriptor, address, len(address))
+    try:
+        _call("connect", descriptor, address, len(address))
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 

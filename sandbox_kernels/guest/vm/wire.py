@@ -56,3 +56,5 @@ class Orders(NamedTuple):
     """The agent's filter, in hexadecimal."""
     hosts: str = ""
     """The text of an image's /etc/hosts. The host's environment comes with its own."""
+    carried: bool = False
+    """Snapshots reset the vsock, so the two connections go through a `carrier`."""

@@ -1,0 +1,134 @@
+"""Firecracker's HTTP API, on one connection that is made before a guest runs. Its answers are bounded."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import threading
+from collections.abc import Iterator
+
+from ... import sparse
+from ...errors import SandboxError
+from ...text import one_line
+from ..vm import vsock
+from ..vm.shape import MIB
+from . import files
+
+SOCKET = "api"
+
+_SECONDS = 300
+_LONGEST_ANSWER = 1 << 16
+# Firecracker ends at a reset through the keyboard controller, which is all that it has of one.
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet loglevel=3 reboot=k panic=-1 oops=panic noreplace-smp no_timer_check"
+    " rcupdate.rcu_expedited=1 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce"
+)
+_VIRTUALISATION = ((0x1, 5), (0x80000001, 2))
+"""The leaves of CPUID, and the bits of ECX, that offer VMX and SVM. Without them, a guest meets less of KVM."""
+
+
+class Api:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(_SECONDS)
+        self._http = http.client.HTTPConnection("localhost")
+        self._http.sock, self._http.auto_open = connection, 0
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(self, method: str, path: str, **body: object) -> None:
+        """Raises `SandboxError`."""
+        try:
+            self._http.request(method, path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            with self._http.getresponse() as answer:
+                status, words = answer.status, answer.read(_LONGEST_ANSWER).decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            raise SandboxError(f"Firecracker did not answer {path}: {one_line(str(error))}.") from None
+        if status != http.client.NO_CONTENT:
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                words = str(json.loads(words)["fault_message"])
+            raise SandboxError(f"Firecracker refused {path}: {one_line(words, 500)}")
+
+    def boot(self, vcpus: int, ram: int) -> None:
+        self.call("PUT", "/machine-config", vcpu_count=vcpus, mem_size_mib=ram // MIB, track_dirty_pages=True)
+        self.call("PUT", "/cpu-config", cpuid_modifiers=[_without(*each) for each in _VIRTUALISATION])
+        boot = {"kernel_image_path": files.KERNEL, "initrd_path": files.INITRAMFS}
+        self.call("PUT", "/boot-source", **boot, boot_args=_KERNEL_ARGUMENTS)
+        for name, path in (("image", files.IMAGE), ("scratch", files.SCRATCH)):
+            drive = {"drive_id": name, "path_on_host": path, "is_read_only": path == files.IMAGE}
+            self.call("PUT", f"/drives/{name}", **drive, is_root_device=False)
+        self.call("PUT", "/vsock", guest_cid=vsock.UNIX_CID, uds_path=f"{files.RUN}/{vsock.UNIX_NAME}")
+        self.call("PUT", "/entropy")
+        self.call("PUT", "/balloon", amount_mib=0, deflate_on_oom=False, free_page_reporting=True)
+        self.call("PUT", "/actions", action_type="InstanceStart")
+
+    def load(self) -> None:
+        """It maps the memory privately, so that clones share what they do not change."""
+        self.call(
+            "PUT",
+            "/snapshot/load",
+            snapshot_path=files.DEVICES,
+            mem_backend={"backend_type": "File", "backend_path": files.MEMORY},
+            track_dirty_pages=True,
+            resume_vm=True,
+        )
+
+
+def _without(leaf: int, bit: int) -> dict[str, object]:
+    change = {"register": "ecx", "bitmap": "0b" + "0".rjust(32 - bit, "x").ljust(32, "x")}
+    return {"leaf": hex(leaf), "subleaf": "0x0", "flags": 0, "modifiers": [change]}
+
+
+class Control:
+    """A `saving.Vmm`.
+
+    A full snapshot would write every page of RAM, used or not. So Firecracker writes only those that changed since
+    the last one, onto a copy of the last one's memory.
+    """
+
+    def __init__(self, api: Api, new_memory: int, base: int | None) -> None:
+        """`base` is the memory that the machine was restored from."""
+        self._api = api
+        self._new = os.dup(new_memory)
+        self._base = None if base is None else os.dup(base)
+        """Where the last snapshot's memory is, if not in `_new`."""
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._api.close()
+            os.close(self._new)
+            self._forget_base()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise SandboxError("The microVM has ended.")
+            if self._base is not None:
+                os.ftruncate(self._new, 0)
+                sparse.copy(self._base, self._new)
+                self._forget_base()
+            try:
+                self._api.call("PATCH", "/vm", state="Paused")
+                paths = {"snapshot_path": files.NEW_DEVICES, "mem_file_path": files.NEW_MEMORY}
+                self._api.call("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+                yield
+            finally:
+                with contextlib.suppress(SandboxError):  # It then counts as hung.
+                    self._api.call("PATCH", "/vm", state="Resumed")
+
+    def write_memory(self, source: int, target: int) -> None:
+        sparse.copy(source, target)
+        self._base = os.open(f"/proc/self/fd/{target}", os.O_RDONLY)
+        os.ftruncate(source, 0)
+
+    def _forget_base(self) -> None:
+        if self._base is not None:
+            os.close(self._base)
+        self._base = None
