@@ -24,12 +24,20 @@ from sandbox_kernels.plan import Account, Limits, Mount
 PROJECT = Path(__file__).resolve().parents[2]
 
 _TESTER = Account(1000, 1000, "tester")
-_MODULES = ("virtio_mmio", "virtiofs", "virtio_rng", "kvm_amd", "vhost_vsock")
+_MODULES = ("virtio_mmio", "virtiofs", "virtio_rng", "virtio_blk", "kvm_amd", "vhost_vsock")
 _CLOCK = "tsc=reliable tsc_early_khz=1000000"
 
 
-def run(script, cache, results, timeout):
-    """Run a shell script as root. What it writes in /results arrives in `results`. Returns the console."""
+def is_here():
+    file = Path("/etc/machine-id")
+    return file.exists() and file.read_text().startswith("0123456789abcdef")
+
+
+def run(script, cache, results, timeout, *, memory=2 << 30, disk=None):
+    """Run a shell script as root. What it writes in /results arrives in `results`. Returns the console.
+
+    `disk` is a descriptor, whose file becomes /dev/vda.
+    """
     compileall.compile_dir(PROJECT / "sandbox_kernels", quiet=1)
     builds = cache / "sandbox-kernels" / boot_files.current().relative_to(boot_files.cache_dir())
     folders = sorted({"/usr", "/etc/alternatives", sys.prefix, sys.base_prefix, str(PROJECT)})
@@ -47,16 +55,17 @@ def run(script, cache, results, timeout):
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (work / "initramfs").write_bytes(cpio.whole_pages(drivers(cache) + cpio.archive(files)))
-        shape = Shape(Limits(memory=2 << 30, cpus=1))
+        shape = Shape(Limits(memory=memory, cpus=1))
         limits = dataclasses.replace(shape.host_limits(), cpus=None)
         processes = Processes(Limiter(limits, secrets.token_hex(8), work), _TESTER)
         stack.callback(processes.destroy)
         command = qemu_command.Command(programs.find("qemu-system-x86_64", "QEMU"), stack)
         command.add_processor("tcg", shape.vcpus, shape.ram)
         command.add_shared_memory_and_console(shape.ram)
-        command.add(
-            "-cpu", qemu_command._EMULATED_CPU
-        )  # With AMD's virtualisation, which a sandbox does not get.
+        # With AMD's virtualisation, which a sandbox does not get, and the leaves of CPUID that Firecracker reads.
+        command.add("-cpu", f"{qemu_command._EMULATED_CPU},xlevel=0x8000001e")
+        if disk is not None:
+            command.add_scratch(disk)
         # Its clock counts instructions, one to a nanosecond. By the real clock, on a busy machine, its
         # timeouts would run out, and a guest nested in it would do little but take timer interrupts.
         command.add("-icount", "shift=0")

@@ -13,3 +13,5 @@ class Target:
     """Scales the time that tests wait for it."""
     is_remote: bool = False
     """It cannot mount this machine's files, and may take a lease's time to end."""
+    can_mount: bool = True
+    """False for a local backend that shows no file of this machine."""

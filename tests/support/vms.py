@@ -21,7 +21,7 @@ import matplotlib_inline.backend_inline, ipywidgets, joblib, sandbox_kernels.pro
 
 # The debugger is a large part of ipykernel's start, and a first full traceback takes longer than an interrupt
 # may. The notebook tests run the default command.
-_LEAN_IPYKERNEL = [
+LEAN_IPYKERNEL = [
     "python",
     "-c",
     "import sys; sys.modules['debugpy'] = None; del sys.path[0]\n"
@@ -58,6 +58,6 @@ def vm_cache():
 @pytest.fixture(scope="session")
 def qemu_backend(vm_cache):
     need("vhost-device-vsock")
-    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix", "command": _LEAN_IPYKERNEL}
+    settings = {"backend": "qemu", "accel": "tcg", "vsock": "unix", "command": LEAN_IPYKERNEL}
     settings |= {"cpus": 1, "start_timeout": 600}
     return Target("qemu", settings=settings, environ={"XDG_CACHE_HOME": str(vm_cache)}, slowness=10)

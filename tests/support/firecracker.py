@@ -1,0 +1,74 @@
+"""Real Firecracker, which needs a KVM that works. So its tests run on the emulated host, and are left out elsewhere.
+
+That host has no container engine. It gets a disk of the image ready made, and a stand-in for Podman that names it.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from sandbox_kernels.images.vm import programs
+from tests.support import emulated_host
+from tests.support.targets import Target
+from tests.support.vms import LEAN_IPYKERNEL
+
+BINARIES = ("firecracker", "jailer")
+
+_SET_UP = """
+mount -o nobarrier /dev/vda /var/tmp
+mount --bind /var/tmp/bin /usr/local/bin
+for user in root tester; do
+    mkdir -p /var/tmp/$user/tmp /var/tmp/$user/sandbox-kernels/vm/{builds}
+    cp -r /var/tmp/disks-1 /var/tmp/$user/sandbox-kernels/vm
+    ln -sfn /boot-files /var/tmp/$user/sandbox-kernels/vm/{builds}/current
+    chown -R $user /var/tmp/$user
+done
+"""
+
+
+def as_user(user, *argv):
+    """A line of the emulated host's script, for a command with a cgroup of its own to divide."""
+    variables = {"XDG_CACHE_HOME": f"/var/tmp/{user}", "TMPDIR": f"/var/tmp/{user}/tmp"}
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
+    words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
+    words += [f"--setenv={name}={value}" for name, value in variables.items()]
+    return shlex.join([*words, f"--working-directory={emulated_host.PROJECT}", sys.executable, *argv])
+
+
+def run_on_a_host(script, root_disk, image_env, cache, results, timeout):
+    """Like `emulated_host.run`, on a host that has Firecracker and the image."""
+    from sandbox_kernels.images.vm import boot_files
+
+    with tempfile.TemporaryDirectory(dir=cache) as name, tempfile.TemporaryFile(dir=cache) as disk:
+        files = Path(name)
+        files.chmod(0o755)
+        for folder in ("bin", "disks-1"):
+            (files / folder).mkdir()
+        for program in BINARIES:
+            shutil.copy(programs.look_for(program), files / "bin" / program)
+        shutil.copy(root_disk, files / "disks-1")
+        env = [f"{name}={value}" for name, value in image_env.items()]
+        image = {"Id": root_disk.stem.removeprefix("sha256-"), "Config": {"Env": env}}
+        (files / "bin/podman").write_text(f"#!/bin/sh\necho {shlex.quote(json.dumps([image]))}\n")
+        (files / "bin/podman").chmod(0o755)
+        disk.truncate(32 << 30)
+        options = ("-q", "-t", "ext4", "-O", "^has_journal,^metadata_csum,uninit_bg", "-d", files)
+        mke2fs = programs.find("mke2fs", "e2fsprogs")
+        programs.run(mke2fs, *options, f"/proc/self/fd/{disk.fileno()}", fds=[disk.fileno()])
+        script = _SET_UP.format(builds=boot_files.current().parent.name) + script
+        return emulated_host.run(script, cache, results, timeout, memory=5 << 30, disk=disk.fileno())
+
+
+@pytest.fixture(scope="session")
+def firecracker_backend():
+    assert emulated_host.is_here()
+    # Nested in an emulator, KVM is slow enough to be taken for broken.
+    settings = {"backend": "firecracker", "command": LEAN_IPYKERNEL, "cpus": 1, "start_timeout": 9000}
+    environ = {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"], "PODMAN_BINARY": "/usr/local/bin/podman"}
+    return Target("firecracker", settings=settings, environ=environ, slowness=15, can_mount=False)
