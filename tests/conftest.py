@@ -13,6 +13,7 @@ pytest_plugins = [
     "tests.support.engines",
     "tests.support.groups",
     "tests.support.vms",
+    "tests.support.firecracker",  # Last, since it imports those two.
 ]
 
 _FOREIGN = (

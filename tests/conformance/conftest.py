@@ -13,25 +13,29 @@ BACKENDS = [
     "podman",
     "gvisor",
     "qemu",
+    "firecracker",
     "kubernetes",
 ]
 
+NEEDS_A_MOUNT = ("test_a_mounted_workspace_is_guarded", "read-only mount", "writing to .git")
 # What has no meaning in a pod. docs/kubernetes.md says what holds in its place.
 NOT_IN_A_POD = (
-    "test_a_mounted_workspace_is_guarded",
-    "read-only mount",
-    "writing to .git",
+    *NEEDS_A_MOUNT,
     "a setuid file",
     "gateway-paused",
     "test_the_only_network_interface_is_loopback",
 )
+_LEFT_OUT = [
+    *(("[kubernetes", words) for words in NOT_IN_A_POD),
+    *(("[firecracker", words) for words in NEEDS_A_MOUNT),
+]
 
 
 def pytest_collection_modifyitems(items):
     items[:] = [
         item
         for item in items
-        if not ("[kubernetes" in item.name and any(words in item.name for words in NOT_IN_A_POD))
+        if not any(name in item.name and words in item.name for name, words in _LEFT_OUT)
     ]
 
 

@@ -81,7 +81,7 @@ def scene(backend, tmp_path_factory):
         _listen(stack, socket.AF_UNIX, "\0" + SECRET)
         port = _listen(stack, socket.AF_INET, ("127.0.0.1", 0)).getsockname()[1]
         stack.enter_context(subprocess.Popen(["sh", "-c", "read _", SECRET], stdin=subprocess.PIPE))
-        mounts = [] if backend.is_remote else [str(data)]
+        mounts = [str(data)] if backend.can_mount else []
         kernel = Kernel(folder, backend, environ={"CANARY": SECRET}, policy="off", mounts=mounts)
         stack.enter_context(kernel)
         assert kernel.run(PRELUDE).status == "ok"

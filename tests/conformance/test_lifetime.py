@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from sandbox_kernels.control import live_gateways, reap_leftovers
-from tests.support import emulated_host_kernel
+from tests.support import emulated_host_kernel, firecracker
 from tests.support.kernel import eventually, write_spec
 from tests.support.processes import alive, cgroups_named, files_in, mentioning, sandbox_ids
 
@@ -44,9 +44,11 @@ time.sleep(600)
 
 def _is_running(backend, workspace, runtime):
     """A copy's files come back only as a cell ends, so look for it where the kernel works."""
-    if not backend.is_remote:
+    if backend.can_mount:
         return Path(workspace, "running").exists()
     time.sleep(0.2)  # Each look reads every process.
+    if backend.name == "firecracker":
+        return any(firecracker.has_on_disk(each, "running") for each in mentioning(*sandbox_ids(runtime)))
     return any(os.path.exists(f"/proc/{each.pid}/cwd/running") for each in mentioning(*sandbox_ids(runtime)))
 
 
@@ -83,6 +85,8 @@ def test_sigkill_leaves_nothing(backend, home, workspace, monkeypatch, victim, m
     elif backend.name == "qemu":  # Emulated, ipykernel is slow to start.
         shutil.copy(emulated_host_kernel.__file__, workspace / "kernel.py")
         settings["command"] = ["python", "kernel.py", "{connection_file}"]
+    elif backend.name == "firecracker":
+        settings["command"] = firecracker.SMALL_KERNEL
     write_spec(home / ".local/share/jupyter/kernels", **settings)
     for name, value in backend.environ.items():
         monkeypatch.setenv(name, value)

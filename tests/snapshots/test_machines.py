@@ -28,8 +28,10 @@ from sandbox_kernels.backends.vm import accelerators
 from sandbox_kernels.control import live_gateways, reap_leftovers
 from sandbox_kernels.snapshots import store
 from tests.mcp.test_server import serve
+from tests.support import emulated_host
 from tests.support.kernel import eventually
 from tests.support.processes import alive
+from tests.support.targets import Target
 
 pytestmark = [
     pytest.mark.slow,
@@ -79,24 +81,29 @@ def vmms(process=None):
     return [
         each
         for each in (process or psutil.Process()).children(recursive=True)
-        if each.name().startswith("qemu")
+        if each.name().startswith(("qemu", "firecracker"))
     ]
 
 
 @pytest.fixture(scope="module")
-def settings(vm_cache, python_image):
+def machines(request):
+    """QEMU, but on the emulated host, Firecracker."""
+    if emulated_host.is_here():
+        return request.getfixturevalue("firecracker_backend")
+    cache, image = map(request.getfixturevalue, ("vm_cache", "python_image"))
+    chosen = {"backend": "qemu", "accel": "tcg", **image.settings}
+    return Target("qemu", chosen, {**image.environ, "XDG_CACHE_HOME": str(cache)})
+
+
+@pytest.fixture(scope="module")
+def settings(machines):
     """The module's tests share one data folder, and so their snapshots. It is on the cache's file system."""
-    data = vm_cache / f"data-{os.getpid()}"
+    data = Path(machines.environ["XDG_CACHE_HOME"], f"data-{os.getpid()}")
     with pytest.MonkeyPatch.context() as patch:
-        for name, text in {
-            **python_image.environ,
-            "XDG_CACHE_HOME": vm_cache,
-            "JUPYTER_DATA_DIR": data,
-        }.items():
+        for name, text in {**machines.environ, "JUPYTER_DATA_DIR": data}.items():
             patch.setenv(name, str(text))
         shutil.rmtree(snapshots.cached_starts().root, ignore_errors=True)
-        chosen = {"backend": "qemu", "accel": "tcg", "workspace_mode": "copy", "memory": "600M", "cpus": 1}
-        yield chosen | python_image.settings
+        yield machines.settings | {"workspace_mode": "copy", "memory": "600M", "cpus": 1}
         shutil.rmtree(data, ignore_errors=True)
 
 

@@ -48,4 +48,11 @@ def kubernetes_backend(cluster):
 
     (template := cluster.folder / "template.yaml").write_text(SMALL_REQUESTS)
     settings = {"backend": "kubernetes", "image": rig.IMAGE, "pod_template": str(template)}
-    return Target("kubernetes", settings=settings, environ=cluster.environ(), slowness=2, is_remote=True)
+    return Target(
+        "kubernetes",
+        settings=settings,
+        environ=cluster.environ(),
+        slowness=2,
+        is_remote=True,
+        can_mount=False,
+    )

@@ -3,6 +3,7 @@
 That host has no container engine. It gets a disk of the image ready made, and a stand-in for Podman that names it.
 """
 
+import contextlib
 import json
 import os
 import shlex
@@ -13,12 +14,15 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_kernels.images.vm import programs
-from tests.support import emulated_host
+from sandbox_kernels import sparse
+from sandbox_kernels.images.vm import boot_files, programs
+from tests.support import emulated_host, emulated_host_kernel
+from tests.support.groups import fixtures_of
 from tests.support.targets import Target
 from tests.support.vms import LEAN_IPYKERNEL
 
 BINARIES = ("firecracker", "jailer")
+SMALL_KERNEL = ["python", "-c", Path(emulated_host_kernel.__file__).read_text(), "{connection_file}"]
 
 _SET_UP = """
 mount -o nobarrier /dev/vda /var/tmp
@@ -32,8 +36,18 @@ done
 """
 
 
-def as_user(user, *argv):
-    """A line of the emulated host's script, for a command with a cgroup of its own to divide."""
+def pytest_collection_modifyitems(items):
+    if not emulated_host.is_here():
+        items[:] = [item for item in items if "firecracker_backend" not in fixtures_of(item)]
+
+
+def run_as(user, *arguments):
+    """A line of the emulated host's script. The run gets a cgroup of its own to divide."""
+    argv = ["-m", "pytest", "-v", "--no-skips", "-p", "no:cacheprovider", *arguments]
+    argv += [
+        "-o",
+        "markers=root\nslow\nthorough\ntimeout\nxdist_group",
+    ]  # It has no plugins, so no time limit.
     variables = {"XDG_CACHE_HOME": f"/var/tmp/{user}", "TMPDIR": f"/var/tmp/{user}/tmp"}
     variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
     words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
@@ -43,8 +57,6 @@ def as_user(user, *argv):
 
 def run_on_a_host(script, root_disk, image_env, cache, results, timeout):
     """Like `emulated_host.run`, on a host that has Firecracker and the image."""
-    from sandbox_kernels.images.vm import boot_files
-
     with tempfile.TemporaryDirectory(dir=cache) as name, tempfile.TemporaryFile(dir=cache) as disk:
         files = Path(name)
         files.chmod(0o755)
@@ -65,9 +77,17 @@ def run_on_a_host(script, root_disk, image_env, cache, results, timeout):
         return emulated_host.run(script, cache, results, timeout, memory=5 << 30, disk=disk.fileno())
 
 
+def has_on_disk(process, name):
+    """Whether this is a VMM whose guest has written out an ext4 folder with a regular file of that name."""
+    entry = bytes([len(name), 1]) + name.encode()
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/root/guest/scratch", "rb") as disk:
+        parts = sparse.extents(disk.fileno())
+        return any(entry in os.pread(disk.fileno(), end - start, start) for start, end in parts)
+    return False
+
+
 @pytest.fixture(scope="session")
 def firecracker_backend():
-    assert emulated_host.is_here()
     # Nested in an emulator, KVM is slow enough to be taken for broken.
     settings = {"backend": "firecracker", "command": LEAN_IPYKERNEL, "cpus": 1, "start_timeout": 9000}
     environ = {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"], "PODMAN_BINARY": "/usr/local/bin/podman"}

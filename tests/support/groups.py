@@ -19,7 +19,7 @@ _GROUPS = {
 }
 
 
-def _fixtures(item):
+def fixtures_of(item):
     """With those that `engine` and `backend` ask for by their parameter."""
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
     return {
@@ -31,7 +31,7 @@ def _fixtures(item):
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
 def pytest_collection_modifyitems(items):
     for item in items:
-        used = _fixtures(item)
+        used = fixtures_of(item)
         group = next((group for fixture, group in _GROUPS.items() if fixture in used), None)
         if group and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(group))

@@ -12,6 +12,6 @@ class Target:
     slowness: float = 1
     """Scales the time that tests wait for it."""
     is_remote: bool = False
-    """It cannot mount this machine's files, and may take a lease's time to end."""
+    """It may take a lease's time to end."""
     can_mount: bool = True
-    """False for a local backend that shows no file of this machine."""
+    """It can show this machine's files."""
