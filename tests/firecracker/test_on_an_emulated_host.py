@@ -33,6 +33,6 @@ RUNS = {
 def test_on_real_firecracker(name, vm_cache, python_image, tmp_path):
     with mock.patch.dict(os.environ, python_image.environ, XDG_CACHE_HOME=str(vm_cache)):
         disk, env = root_disk(python_image.settings["image"], print, math.inf, threading.Event())
-    script = f"{firecracker.run_as(*RUNS[name])} </dev/null && touch /results/passed\n"
+    script = f"{firecracker.run_as(*RUNS[name])} </dev/null && echo All went well.\n"
     console = firecracker.run_on_a_host(script, disk, env, vm_cache, tmp_path, timeout=3 * 3600)
-    assert (tmp_path / "passed").exists(), console
+    assert "All went well." in console, console

@@ -24,15 +24,19 @@ from tests.support.vms import LEAN_IPYKERNEL
 BINARIES = ("firecracker", "jailer")
 SMALL_KERNEL = ["python", "-c", Path(emulated_host_kernel.__file__).read_text(), "{connection_file}"]
 
+# As the share shows it, `mount` is setuid to the ordinary user.
 _SET_UP = """
-mount -o nobarrier /dev/vda /var/tmp
-mount --bind /var/tmp/bin /usr/local/bin
+set -e
+mkdir /srv
+setpriv --no-new-privs mount -o nobarrier /dev/vda /srv
+setpriv --no-new-privs mount --bind /srv/bin /usr/local/bin
 for user in root tester; do
-    mkdir -p /var/tmp/$user/tmp /var/tmp/$user/sandbox-kernels/vm/{builds}
-    cp -r /var/tmp/disks-1 /var/tmp/$user/sandbox-kernels/vm
-    ln -sfn /boot-files /var/tmp/$user/sandbox-kernels/vm/{builds}/current
-    chown -R $user /var/tmp/$user
+    mkdir -p /srv/$user/tmp /srv/$user/sandbox-kernels/vm/{builds}
+    cp -r /srv/disks-1 /srv/$user/sandbox-kernels/vm
+    ln -sfn /boot-files /srv/$user/sandbox-kernels/vm/{builds}/current
+    chown -R $user /srv/$user
 done
+set +e
 """
 
 
@@ -48,7 +52,7 @@ def run_as(user, *arguments):
         "-o",
         "markers=root\nslow\nthorough\ntimeout\nxdist_group",
     ]  # It has no plugins, so no time limit.
-    variables = {"XDG_CACHE_HOME": f"/var/tmp/{user}", "TMPDIR": f"/var/tmp/{user}/tmp"}
+    variables = {"XDG_CACHE_HOME": f"/srv/{user}", "TMPDIR": f"/srv/{user}/tmp"}
     variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
     words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
     words += [f"--setenv={name}={value}" for name, value in variables.items()]
