@@ -45,13 +45,17 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if "firecracker_backend" not in fixtures_of(item)]
 
 
+def pytest_runtest_logreport(report):
+    """A run there takes hours, so it tells of a failure at once."""
+    if report.failed and emulated_host.is_here():
+        print(f"\n{report.longreprtext}\n{report.capstderr}", flush=True)
+
+
 def run_as(user, *arguments):
     """A line of the emulated host's script. The run gets a cgroup of its own to divide."""
-    argv = ["-m", "pytest", "-v", "--no-skips", "-p", "no:cacheprovider", *arguments]
-    argv += [
-        "-o",
-        "markers=root\nslow\nthorough\ntimeout\nxdist_group",
-    ]  # It has no plugins, so no time limit.
+    markers = "markers=root\nslow\nthorough\ntimeout\nxdist_group"  # It has no plugins, so no time limit.
+    argv = ["-m", "pytest", "-v", "--no-skips", "--tb=short", "-p", "no:cacheprovider", "-o", markers]
+    argv += arguments
     variables = {"XDG_CACHE_HOME": f"/srv/{user}", "TMPDIR": f"/srv/{user}/tmp"}
     variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
     words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
