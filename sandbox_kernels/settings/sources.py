@@ -71,6 +71,8 @@ def resolve(
         picker and (chosen | bounds).get("backend") == "kubernetes"
     ):  # This machine's size is no guide to a pod's.
         defaults = {"cell_timeout": defaults["cell_timeout"]}
+    if (chosen | bounds).get("backend") == "firecracker":  # It shares no folders.
+        defaults = {**defaults, "workspace_mode": "copy"}
     settings = Settings(**{**defaults, **chosen}, chosen=tuple(chosen))
     return ceiling.apply(settings, bounds, admin_file)
 

@@ -11,13 +11,10 @@ _BACKENDS = ("qemu", "firecracker")
 
 def lacking(settings: Settings) -> list[str]:
     """In words for people. Empty if it can have snapshots."""
-    has_defaults = settings.backend == "firecracker"  # An image of its own, and a copied workspace.
-    is_copied = has_defaults and "workspace_mode" not in settings.chosen
     needs = {
         f"a microVM (`backend` = {' or '.join(_BACKENDS)})": settings.backend in _BACKENDS,
-        "an `image`": has_defaults or settings.image is not None,
-        "a `workspace_mode` of copy, discard or empty": is_copied
-        or settings.workspace_mode not in ("rw", "ro"),
+        "an `image`": settings.image is not None or settings.backend == "firecracker",  # It has a default.
+        "a `workspace_mode` of copy, discard or empty": settings.workspace_mode not in ("rw", "ro"),
         "no `mounts`": not settings.mounts,
     }
     return [need for need, is_met in needs.items() if not is_met]

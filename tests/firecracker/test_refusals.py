@@ -4,10 +4,11 @@ import math
 
 import pytest
 
-from sandbox_kernels import SandboxStartError, backends
+from sandbox_kernels import SandboxStartError, backends, snapshots
 from sandbox_kernels.backends.base import Launch
 from sandbox_kernels.backends.fc import programs
 from sandbox_kernels.backends.vm import accelerators
+from sandbox_kernels.client.api.options import Options
 from tests.workspace.conftest import host  # noqa: F401
 
 
@@ -69,3 +70,9 @@ def test_what_it_cannot_do_is_named(install, host, tmp_path, monkeypatch, settin
     with pytest.raises(SandboxStartError, match=problem):
         backends.load("firecracker").start(prepared.plan, Launch("0", folder, math.inf))
     assert list(folder.iterdir()) == []
+
+
+def test_the_defaults_are_not_refused_a_snapshot_and_nor_is_a_clone():
+    first = Options(None, {"backend": "firecracker"})
+    for options in (first, Options(None, {}, first.notes())):
+        assert (options.settings.workspace_mode, snapshots.lacking(options.settings)) == ("copy", [])

@@ -54,8 +54,8 @@ def pytest_runtest_logreport(report):
 def run_as(user, *arguments):
     """A line of the emulated host's script. The run gets a cgroup of its own to divide."""
     markers = "markers=root\nslow\nthorough\ntimeout\nxdist_group"  # It has no plugins, so no time limit.
-    argv = ["-m", "pytest", "-v", "--no-skips", "--tb=short", "-p", "no:cacheprovider", "-o", markers]
-    argv += arguments
+    argv = ["-m", "pytest", "-v", "--no-skips", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+    argv += ["-o", markers, *arguments]
     variables = {"XDG_CACHE_HOME": f"/srv/{user}", "TMPDIR": f"/srv/{user}/tmp"}
     variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
     words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
