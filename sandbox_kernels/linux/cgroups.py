@@ -23,6 +23,7 @@ _NOTE = ".cgroups.json"
 _PERIOD = 100_000
 _MOST_PIDS = 1 << 22
 _REMOVAL_SECONDS = 15
+_PF_KTHREAD = 0x200000
 
 # Dying takes CPU time, so under a small quota a thousand busy processes would outlive a killed gateway by
 # minutes. This waits outside the cgroup for its input to close, then kills them and lifts the quota.
@@ -95,10 +96,11 @@ class Cgroup:
         return [folder / ("cgroup.procs" if self.version == 2 else "tasks") for folder in folders]
 
     def freeze(self, frozen: bool) -> bool:
-        """False if it has no freezer."""
-        if self.version == 2:
-            _write(self.folders["cpuacct"] / "cgroup.freeze", int(frozen))
-        return self.version == 2
+        """False if it has no freezer that works."""
+        if self.version != 2 or (frozen and _has_kernel_thread(self.folders["cpuacct"])):
+            return False
+        _write(self.folders["cpuacct"] / "cgroup.freeze", int(frozen))
+        return True
 
     @property
     def is_frozen(self) -> bool:
@@ -202,6 +204,12 @@ def reap(notes: Path) -> None:
 def _write(file: Path, value: object) -> None:
     with open(os.open(file, os.O_WRONLY), "wb", buffering=0) as opened:
         opened.write(str(value).encode())
+
+
+def _has_kernel_thread(folder: Path) -> bool:
+    """Some releases of KVM put one beside each VMM. It never freezes, and so nor does the cgroup."""
+    stats = (read(f"/proc/{int(pid)}/stat") for pid in read(f"{folder}/cgroup.procs").split())
+    return any(int(stat.rpartition(b")")[2].split()[6]) & _PF_KTHREAD for stat in stats if stat)
 
 
 def _quota_file(folder: Path) -> tuple[Path, str]:
