@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..errors import SandboxError
 from ..settings import Settings
 
-_BACKENDS = ("qemu",)
+_BACKENDS = ("qemu", "firecracker")
 """Those that are a `Restorer`. They are named here so that asking imports none of them."""
 
 
@@ -13,7 +13,7 @@ def lacking(settings: Settings) -> list[str]:
     """In words for people. Empty if it can have snapshots."""
     needs = {
         f"a microVM (`backend` = {' or '.join(_BACKENDS)})": settings.backend in _BACKENDS,
-        "an `image`": settings.image is not None,
+        "an `image`": settings.image is not None or settings.backend == "firecracker",  # It has a default.
         "a `workspace_mode` of copy, discard or empty": settings.workspace_mode not in ("rw", "ro"),
         "no `mounts`": not settings.mounts,
     }
