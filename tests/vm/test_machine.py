@@ -237,7 +237,7 @@ def test_without_a_cgroup_the_vmm_is_bounded_and_the_user_is_told(workspace, mon
 
         assert eventually(vmms)
         assert re.search(r"Max processes +257 +257 ", Path(f"/proc/{vmms()[0].pid}/limits").read_text())
-        assert "Around QEMU and its helpers: No cgroup" in instance.limits_in_force({})["pids"].caveat
+        assert "Around the VMM and its helpers: No cgroup" in instance.limits_in_force({})["pids"].caveat
 
 
 def failure_of(workspace, seconds=600, **settings):
