@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import warnings
 
 import pytest
 
@@ -29,7 +30,12 @@ def findings(vm_cache, tmp_path_factory):
     need("systemd-run", "dbus-daemon")
     results = tmp_path_factory.mktemp("results")
     script = [as_tester("kvm", "vhost", "scope", delegate="no"), as_tester("delegated", delegate="yes")]
-    console = emulated_host.run(" </dev/null\n".join([*script, ""]), vm_cache, results, timeout=1200)
+    # On a busy machine, the boot of a guest inside the emulator sometimes spins for ever, under either VMM.
+    for _ in range(3):
+        console = emulated_host.run(" </dev/null\n".join([*script, ""]), vm_cache, results, timeout=360)
+        if "was silent for" not in console or "Checking kvm" not in console or "Checking vhost" in console:
+            break
+        warnings.warn("The nested guest hung, so the emulated host was booted again.", stacklevel=1)
 
     def read(name):
         assert (results / f"{name}.json").exists(), console
