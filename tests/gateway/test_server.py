@@ -23,6 +23,12 @@ class Server:
     def __init__(self, port, root):
         self.address, self.root = f"127.0.0.1:{port}", root
 
+    def is_listening(self):
+        try:
+            return self.call("GET", "status")[0] == 200
+        except urllib.error.URLError:
+            return False
+
     def call(self, method, path, body=None):
         request = urllib.request.Request(f"http://{self.address}/api/{path}", method=method)
         request.add_header("Authorization", f"token {TOKEN}")
@@ -77,7 +83,9 @@ def server(tmp_path_factory):
         try:
             info = Path(home, "run", f"jpserver-{process.pid}.json")
             assert eventually(lambda: info.exists() and info.read_text().endswith("}"))
-            yield Server(json.loads(info.read_text())["port"], root)
+            server = Server(json.loads(info.read_text())["port"], root)
+            assert eventually(server.is_listening)  # The file comes first.
+            yield server
             process.terminate()
             process.wait(PATIENCE)  # Also after failed starts.
         finally:
