@@ -123,8 +123,11 @@ def describe(settings: Settings, plan: Plan) -> dict[str, Any]:
 
 def nameless(plan: Plan, settings: Settings) -> Plan:
     """Without the notebook's name, if the kernel is one that can be told it afterwards."""
-    env = tuple(pair for pair in plan.env if pair[0] != SESSION_NAME or settings.command is not None)
-    return dataclasses.replace(plan, env=env)
+    return without_name(plan) if settings.command is None else plan
+
+
+def without_name(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, env=tuple(pair for pair in plan.env if pair[0] != SESSION_NAME))
 
 
 def keep(key: str, instance: Instance) -> None:

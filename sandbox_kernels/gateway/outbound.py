@@ -83,6 +83,4 @@ def _in_place_of(message: Message, words: str) -> Message:
     if message.type in _RICH_REPLIES:
         error = {"status": "error", "ename": "SandboxError", "evalue": words, "traceback": [words]}
         return Message([*message.parts[:2], b"{}", wire.dumps(error | {"execution_count": 0})], message.route)
-    notice = wire.notice(words, message)
-    notice.parts[1] = message.parts[1]
-    return notice
+    return wire.notice_beside(message, words)

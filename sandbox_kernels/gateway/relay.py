@@ -236,10 +236,10 @@ class Relay:
         elif self._rate.spend(packet.size if packet.whole else 0):
             size = format_size(packet.size)
             text = f"A message of {size} was left out (see the `max_output` setting)."
-            published = [message] if packet.whole else [_notice_beside(message, text)]
+            published = [message] if packet.whole else [wire.notice_beside(message, text)]
         else:
             reason = self._rate.explain_once()
-            published = [_notice_beside(message, reason)] if reason else []
+            published = [wire.notice_beside(message, reason)] if reason else []
         for each in published:
             for filtered in self._filtered(each, cell):
                 self._clients.send("iopub", filtered)
@@ -256,7 +256,7 @@ class Relay:
         if self._rate.spend(growth):
             return filtered
         reason = self._rate.explain_once()
-        return [_notice_beside(message, reason)] if reason else []
+        return [wire.notice_beside(message, reason)] if reason else []
 
     def _set_timer(self) -> None:
         times = [cell.due for cell in self._scheduler.running.values() if cell.due is not None]
@@ -311,10 +311,3 @@ class Relay:
         for cell in self._scheduler.take_waiting_cells(lane):
             for channel, message in cell.finish(self._last_count):
                 self._clients.send(channel, message)
-
-
-def _notice_beside(message: Message, text: str) -> Message:
-    """A notice that is shown where `message` would have been."""
-    notice = wire.notice(text, message)
-    notice.parts[1] = message.parts[1]
-    return notice

@@ -15,7 +15,7 @@ from ..control import registry
 from ..control.requests import SPARE_SECONDS, StartRequest
 from ..errors import SandboxError
 from ..workspace import Prepared
-from . import supervisor
+from . import origin, supervisor
 from .kernel import Kernel
 from .loop import Loop
 from .staff import Staff
@@ -101,8 +101,8 @@ class Reserve:
         except (SandboxError, OSError):
             return False
         old, identities = sandbox.view
-        spare.session_name = dict(fresh.plan.env).get("JPY_SESSION_NAME")
-        if spare.session_name == dict(old.plan.env).get("JPY_SESSION_NAME"):
+        spare.session_name = dict(fresh.plan.env).get(origin.SESSION_NAME)
+        if spare.session_name == dict(old.plan.env).get(origin.SESSION_NAME):
             spare.session_name = None
         elif spare.session_name is None or request.settings.command is not None:
             return False  # Only ipykernel can be told its notebook's name afterwards.
@@ -114,5 +114,4 @@ class Reserve:
 
 
 def _nameless(prepared: Prepared) -> Prepared:
-    env = tuple(pair for pair in prepared.plan.env if pair[0] != "JPY_SESSION_NAME")
-    return dataclasses.replace(prepared, plan=dataclasses.replace(prepared.plan, env=env))
+    return dataclasses.replace(prepared, plan=origin.without_name(prepared.plan))

@@ -156,6 +156,13 @@ def notice(text: str, parent: Message) -> Message:
     return Message.create("stream", {"name": "stderr", "text": f"[sandbox] {text}\n"}, parent)
 
 
+def notice_beside(message: Message, text: str) -> Message:
+    """A notice that is shown where `message` would have been."""
+    made = notice(text, message)
+    made.parts[1] = message.parts[1]
+    return made
+
+
 class Signer:
     """The clients' key. It never enters a sandbox."""
 
