@@ -9,9 +9,9 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from ..attendant import Attendant, Desk
-from ..plan import Plan
 from ..settings import Settings, format_limit
 from ..text import format_size, one_line
+from ..workspace import Prepared
 from .wire import Json
 
 _MODES = {
@@ -27,10 +27,10 @@ _MOST_PATHS = 12
 class About(Attendant):
     name = "about"
 
-    def __init__(self, settings: Settings, plan: Plan, desk: Desk) -> None:
+    def __init__(self, settings: Settings, prepared: Prepared, desk: Desk) -> None:
         self.options = {}
         self._settings = settings
-        self._plan = plan
+        self._prepared = prepared
         self._desk = desk
         self._threads = threading.BoundedSemaphore(2)
 
@@ -44,13 +44,14 @@ class About(Attendant):
         with connection, contextlib.suppress(OSError):
             try:
                 connection.settimeout(5)
-                rows = _rows(self._settings, self._plan, self._desk.status())
+                rows = _rows(self._settings, self._prepared, self._desk.status())
                 connection.sendall("\n".join(f"{name:<14}{text}" for name, text in rows).encode())
             finally:
                 self._threads.release()
 
 
-def _rows(settings: Settings, plan: Plan, status: Json) -> Iterator[tuple[str, str]]:
+def _rows(settings: Settings, prepared: Prepared, status: Json) -> Iterator[tuple[str, str]]:
+    plan = prepared.plan
     yield "backend", f"{status['backend']} ({status['isolation']})"
     yield "image", one_line(plan.image or ("the host's environment" if plan.python else "the default"))
     usage = status["usage"]
@@ -78,19 +79,22 @@ def _rows(settings: Settings, plan: Plan, status: Json) -> Iterator[tuple[str, s
         one_line(os.path.basename(settings.policy))
         + (", and the administrator's" if settings.minimum_policy else ""),
     )
-    yield from _files(settings, plan)
+    yield from _files(prepared)
 
 
 def _amount(size: float | None, label: str) -> str:
     return "" if size is None else f"{format_size(size)} {label}"
 
 
-def _files(settings: Settings, plan: Plan) -> Iterator[tuple[str, str]]:
+def _files(prepared: Prepared) -> Iterator[tuple[str, str]]:
+    """What the planner gave, which is not always what the settings say."""
+    plan = prepared.plan
     kinds = {mount.target: mount.kind for mount in plan.mounts}
-    mode = settings.workspace_mode
-    if mode != "copy" and mode != "discard":  # The planner may have given less than was asked for.
-        mode = {"ro": "ro", "scratch": "empty"}.get(kinds.get(plan.cwd, ""), mode)
-    yield "workspace", f"{one_line(plan.cwd)} ({_MODES.get(mode, mode)})"
+    if prepared.copy is not None:
+        mode = "copy" if prepared.copy.comes_back else "discard"
+    else:
+        mode = {"rw": "rw", "scratch": "empty"}.get(kinds.get(plan.cwd, ""), "ro")
+    yield "workspace", f"{one_line(plan.cwd)} ({_MODES[mode]})"
     for label, wanted in (
         ("writable", ("rw",)),
         ("read-only", ("ro",)),

@@ -36,7 +36,7 @@ class Staff:
             ledger = self._ledger if prepared.plan.is_self_contained else None
             yield Courier(prepared.copy, request.settings, request.folder, request.session, desk(), ledger)
         yield FileAccess()
-        yield About(request.settings, prepared.plan, desk())
+        yield About(request.settings, prepared, desk())
         yield Network(request.settings.allow_hosts, prepared.plan, desk(), partial(_comes_back, prepared))
         yield Packages(self._layer, request.settings.disk, desk())
 

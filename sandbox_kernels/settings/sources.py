@@ -66,15 +66,19 @@ def resolve(
         chosen["env"] = tuple(dict(chosen["env"]).items())
     admin_file = locations.ceiling_file()
     bounds = parse(_read_toml(admin_file), str(admin_file.parent), str(admin_file))
-    defaults = picker_defaults() if picker else {}
-    if (
-        picker and (chosen | bounds).get("backend") == "kubernetes"
-    ):  # This machine's size is no guide to a pod's.
-        defaults = {"cell_timeout": defaults["cell_timeout"]}
-    if (chosen | bounds).get("backend") == "firecracker":  # It shares no folders.
-        defaults = {**defaults, "workspace_mode": "copy"}
+    defaults = _defaults((chosen | bounds).get("backend"), picker)
     settings = Settings(**{**defaults, **chosen}, chosen=tuple(chosen))
     return ceiling.apply(settings, bounds, admin_file)
+
+
+def _defaults(backend: str | None, picker: bool) -> dict[str, Any]:
+    """Those that differ from the declared ones."""
+    found = picker_defaults() if picker else {}
+    if picker and backend == "kubernetes":  # This machine's size is no guide to a pod's.
+        found = {"cell_timeout": found["cell_timeout"]}
+    if backend in ("firecracker", "kubernetes"):  # Whether an engine is remote too, only the planner learns.
+        found["workspace_mode"] = "copy"
+    return found
 
 
 def picker_defaults() -> dict[str, Any]:

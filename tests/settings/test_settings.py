@@ -141,6 +141,12 @@ def test_settings_cross_to_the_gateway_unchanged():
     assert Settings.from_json(json.loads(json.dumps(found.to_json()))) == found
 
 
+@pytest.mark.parametrize("backend", ["firecracker", "kubernetes"])
+def test_a_backend_that_shares_no_folders_gets_a_copy(backend):
+    assert settings.resolve("/", overrides={"backend": backend}).workspace_mode == "copy"
+    assert settings.resolve("/", spec={"backend": backend, "workspace_mode": "ro"}).workspace_mode == "ro"
+
+
 def test_nothing_lifts_the_ceiling(ceiling):
     ceiling.write_text('memory = "1G"\ncell_timeout = 60\npids = 9000\npolicy = "strict"\nhide = ["/srv"]')
     found = settings.resolve("/", overrides={"memory": "unlimited", "policy": "off", "hide": []}, picker=True)
