@@ -20,7 +20,7 @@ from . import settings
 from .control import ControlClient, GatewayGone, spares
 from .control.process import GatewayProcess
 from .control.requests import CHANNELS, GatewayConfig, StartRequest, expand_spec_env, spec_settings
-from .errors import SandboxStartError, SettingsError
+from .errors import SandboxError, SandboxStartError, SettingsError
 
 if TYPE_CHECKING:
     from jupyter_client.manager import KernelManager
@@ -61,18 +61,23 @@ class SandboxProvisioner(KernelProvisionerBase):
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         """Returns when the kernel has answered, so that a failure reaches the user with its reason."""
         given_env = kwargs.get("env") or os.environ
+        is_new = self._gateway is None or self._gateway.status is not None
         try:
             request = self._make_request(given_env, kwargs)
             passed = {name: given_env[name] for name in request.settings.pass_env if name in given_env}
             order = spares.Order(request, {**os.environ, **passed}, kwargs.get("stderr"))
-            if is_new := self._gateway is None or self._gateway.status is not None:
+            if is_new:
                 await self._open_gateway(order)
             assert self._gateway is not None
             for name, port in self._gateway.ports.items():
                 setattr(self._manager, f"{name}_port", port)
             await self._gateway.client.call("start", **request.to_json())
             self._manager.write_connection_file(jupyter_session=request.session or "")
-        except BaseException as error:  # The manager calls no `cleanup` after a failed launch.
+        except BaseException as error:
+            was_refused = isinstance(error, SandboxError) and not isinstance(error, GatewayGone)
+            if was_refused and not is_new and getattr(self._manager, "sandbox_always_cleans_up", False):
+                raise  # The gateway keeps the installed packages for the next try.
+            # Jupyter's managers call no `cleanup` after a failed launch.
             self._manager.cleanup_connection_file()
             self._forget_failed_start()
             await self._close_gateway()

@@ -32,6 +32,9 @@ class SandboxKernelManager(AsyncKernelManager):
     `arguments` are added to the kernel's command.
     """
 
+    sandbox_always_cleans_up = True
+    """Its owner calls `close` even after a failed start."""
+
     def __init__(
         self, spec: KernelSpec, overrides: Mapping[str, object], arguments: Sequence[str] = ()
     ) -> None:

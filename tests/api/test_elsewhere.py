@@ -4,7 +4,8 @@ import importlib.util
 
 import pytest
 
-from sandbox_kernels import Sandbox
+from sandbox_kernels import Sandbox, SandboxError
+from sandbox_kernels.control import live_gateways
 from tests.network import rig
 
 pytestmark = pytest.mark.slow
@@ -28,6 +29,21 @@ def test_packages_install_into_the_sandbox_only(index):
         box.restart()
         assert box.run("import gadget").ok
     assert importlib.util.find_spec("gadget") is None
+
+
+def test_packages_outlast_a_restart_that_failed(index, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text("")
+    with Sandbox(allow_hosts=["@pip"], policy=str(policy)) as box:
+        assert box.install("gadget").ok
+        policy.write_text("[half written")
+        with pytest.raises(SandboxError, match=r"policy\.toml"):
+            box.restart()
+        policy.write_text("")
+        assert box.run("import gadget").ok
+        policy.write_text("[half written")
+        with pytest.raises(SandboxError, match=r"policy\.toml"):
+            box.restart()
+    assert live_gateways() == []
 
 
 def test_bash(index):
