@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 import threading
 from collections.abc import Callable, Mapping
@@ -58,8 +59,9 @@ class VmBackend(abc.ABC):
             raise SandboxStartError(f"The microVM could not start: {error}") from None
 
 
+@functools.lru_cache(maxsize=4)
 def root_disk(image: str | None, launch: Launch) -> tuple[Path, Mapping[str, str]]:
-    """With the variables that the image sets."""
+    """With the variables that the image sets. A launch asks the engine once, so it boots what `software` named."""
     assert image is not None
     return _root_disk(image, launch.progress, launch.deadline, launch.cancelled)
 
