@@ -27,8 +27,8 @@ class Collector:
     def __init__(self) -> None:
         self._outputs: list[Output] = []
         self._streamed: list[str] = []
-        self._displays: dict[str, list[Output]] = {}
-        self._updates: dict[str, Json] = {}
+        self._displays: dict[str, Output] = {}
+        """The last with each id. An update's copy in every one would let a kernel multiply its `max_output`."""
         self._clear_next = False
 
     def add(self, kind: str, content: Json) -> Output | None:
@@ -44,7 +44,7 @@ class Collector:
         display_id = _table(content.get("transient")).get("display_id")
         if kind == "update_display_data":
             if isinstance(display_id, str) and display_id in self._displays:
-                self._updates[display_id] = {"data": output.data, "metadata": output.metadata}
+                self._displays[display_id].update(data=output.data, metadata=output.metadata)
             return output
         if self._clear_next:
             self._clear()
@@ -54,14 +54,11 @@ class Collector:
         if kind == "stream":
             self._streamed.append(output.text)
         elif "data" in output and isinstance(display_id, str):
-            self._displays.setdefault(display_id, []).append(self._outputs[-1])
+            self._displays[display_id] = self._outputs[-1]
         return output
 
     def finish(self) -> list[Output]:
         self._join_stream()
-        # Only the last one is updated: a copy in each would let a kernel multiply its `max_output`.
-        for display_id, update in self._updates.items():
-            self._displays[display_id][-1].update(update)
         return self._outputs
 
     def _join_stream(self) -> None:
@@ -70,7 +67,7 @@ class Collector:
             self._streamed = []
 
     def _clear(self) -> None:
-        self._outputs, self._streamed, self._displays, self._updates = [], [], {}, {}
+        self._outputs, self._streamed, self._displays = [], [], {}
         self._clear_next = False
 
 
