@@ -9,6 +9,7 @@ import importlib.util
 import itertools
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -64,7 +65,8 @@ def _leading_imports(notebook: NotebookNode) -> Iterator[str]:
             return
         lines = [line for line in cell.source.splitlines() if line.split() != ["%matplotlib", "inline"]]
         try:
-            statements = ast.parse("\n".join(lines)).body
+            with warnings.catch_warnings(action="ignore"):  # They are for the cell's own output.
+                statements = ast.parse("\n".join(lines)).body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return
         for statement in statements:

@@ -5,8 +5,9 @@ import nbformat
 import pytest
 
 from sandbox_kernels import SettingsError
-from sandbox_kernels.client import notebooks
+from sandbox_kernels.client import notebooks, preloads
 from sandbox_kernels.client.notebooks import language_of, read_notebook
+from sandbox_kernels.settings import Settings
 
 SOURCE = "name = 'Zoë'\nprint(name)"
 
@@ -114,3 +115,9 @@ def test_a_fifo_and_a_huge_file_are_refused_without_reading(tmp_path):
         file.truncate(notebooks.MAX_SIZE + 1)
     with pytest.raises(SettingsError, match="larger than 256M"):
         read_notebook(tmp_path / "huge")
+
+
+def test_choosing_preloads_prints_no_warning_about_a_cell(workspace, recwarn):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("pattern = '\\d' if 1else ''")])
+    assert preloads.choose({workspace / f"{name}.ipynb": notebook for name in "abc"}, Settings())
+    assert [str(each.message) for each in recwarn] == []
