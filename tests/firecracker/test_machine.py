@@ -55,10 +55,23 @@ def test_a_cell_runs_under_kvm_without_a_kvm_of_its_own(box):
     assert value(box, "' svm ' in open('/proc/cpuinfo').read()") is False
 
 
+def status_of(task):
+    return dict(line.split(":\t") for line in Path(f"/proc/{task}/status").read_text().splitlines())
+
+
+def test_each_thread_of_the_vmm_has_its_own_seccomp_filter(box):
+    """A build for the GNU C library has none."""
+    (vmm,) = vmms()
+    around = int(status_of(vmm.ppid())["Seccomp_filters"])
+    filters = {
+        each["Name"]: int(each["Seccomp_filters"]) for each in (status_of(t.id) for t in vmm.threads())
+    }
+    assert [filters[name] - around for name in ("firecracker", "fc_api", "fc_vcpu 0")] == [1, 1, 1]
+
+
 def test_the_vmm_is_confined(box, tmp_path):
     (vmm,) = vmms()
-    root = Path(f"/proc/{vmm.pid}/root")
-    status = dict(line.split(":\t") for line in Path(f"/proc/{vmm.pid}/status").read_text().splitlines())
+    root, status = Path(f"/proc/{vmm.pid}/root"), status_of(vmm.pid)
     assert (0 in vmm.uids(), 0 in vmm.gids(), int(status["CapEff"], 16)) == (False, False, 0)
     assert status["NoNewPrivs"] == "1"
     for kind in ("mnt", "net", "pid", "ipc"):

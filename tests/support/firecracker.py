@@ -57,7 +57,7 @@ def run_as(user, *arguments):
     argv = ["-m", "pytest", "-v", "--no-skips", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
     argv += ["-o", markers, *arguments]
     variables = {"XDG_CACHE_HOME": f"/srv/{user}", "TMPDIR": f"/srv/{user}/tmp"}
-    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1}
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTHONUNBUFFERED": 1, "PYTHONDONTWRITEBYTECODE": 1}
     words = ["systemd-run", "--quiet", "--wait", "--pipe", f"--uid={user}", "--property=Delegate=yes"]
     words += [f"--setenv={name}={value}" for name, value in variables.items()]
     return shlex.join([*words, f"--working-directory={emulated_host.PROJECT}", sys.executable, *argv])
