@@ -142,6 +142,7 @@ def guard_boot_files(rules: Rules, shares: list[Share], settings: Settings) -> N
     for name in ("guest_kernel", "guest_initramfs"):
         if file := getattr(settings, name):
             _refuse_if_writable(rules, shares, f"The `{name}`", file)
+            rules.guard(file, Access.READ, firm=True)  # Or it would come back from a copy.
 
 
 def _refuse_if_writable(rules: Rules, shares: list[Share], what: str, file: str) -> None:
@@ -177,22 +178,38 @@ def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, li
     for path in found.listed:
         if os.path.basename(path) == ".git" and rules.reach(mounted, os.path.dirname(path)) == Access.WRITE:
             guard_repository(rules, mounted, path)
-    closed = [each for each in found.unreadable if each not in rules.exposed and _can_be_entered(each)]
-    return found, _hide_unsearched(rules, unfinished, closed, roots | software)
+    return found, _hide_unsearched(rules, unfinished, _closed(rules, mounted, found), roots | software)
+
+
+def _closed(rules: Rules, shares: list[Share], found: search.Search) -> list[str]:
+    """Folders in which nothing can be covered, and that a guest could get into.
+
+    A guest can close one of the caller's own before a restart, and open it again afterwards.
+    """
+    above = (deepest_existing(path) for path in (*rules.firm, *rules.built_in) if _is_barred(path))
+    folders = {*found.unreadable, *(each for each in above if rules.reach(shares, each) == Access.WRITE)}
+    return sorted(
+        each for each in folders if _is_own(each) or (each not in rules.exposed and os.access(each, os.X_OK))
+    )
 
 
 def _hide_unsearched(rules: Rules, unfinished: list[str], closed: list[str], roots: set[str]) -> list[str]:
     too_large = f"too large to search for sockets and repositories (over {search.MOST_ENTRIES:,} entries)"
     fix = "To show a folder unsearched, add it to `expose`."
+    opening = "Open it with chmod. If it is another user's, `expose` shows it unsearched."
     if len(unfinished) > _MOST_UNSEARCHED:
         [(folder, _)] = collections.Counter(map(os.path.dirname, unfinished)).most_common(1)
         raise SettingsError(f"{one_line(folder)} is {too_large}. {fix}")
     if unreadable_roots := sorted(roots.intersection(closed)):
-        raise SettingsError(f"Cannot list {listed(unreadable_roots)}. Make it readable with chmod. {fix}")
+        raise SettingsError(f"Cannot list {listed(unreadable_roots)}. {opening}")
     for path in (*unfinished, *closed):
         rules.set(path, Access.HIDDEN)
-    reasons = ((unfinished, too_large), (closed, "unreadable, and may hold sockets or repositories"))
-    return [f"Hidden, because it is {reason}: {listed(paths)}. {fix}" for paths, reason in reasons if paths]
+    unreadable = "unreadable, and may hold secrets, sockets or repositories"
+    return [
+        f"Hidden, because it is {reason}: {listed(paths)}. {remedy}"
+        for paths, reason, remedy in ((unfinished, too_large, fix), (closed, unreadable, opening))
+        if paths
+    ]
 
 
 def _is_socket(path: str) -> bool:
@@ -202,10 +219,18 @@ def _is_socket(path: str) -> bool:
         return False
 
 
-def _can_be_entered(folder: str) -> bool:
-    """By a guest, which could change the mode of the caller's own folder."""
+def _is_barred(path: str) -> bool:
     try:
-        return os.access(folder, os.X_OK) or os.lstat(folder).st_uid == os.getuid()
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def _is_own(folder: str) -> bool:
+    """In doubt it is."""
+    try:
+        return os.lstat(folder).st_uid == os.getuid()
     except (OSError, AttributeError):
         return os.path.lexists(os.path.dirname(folder))
 

@@ -36,7 +36,7 @@ def guard_listed(rules: Rules, shares: list[Share], found: Iterable[str], env_fi
         rules.set(real, Access.READ if real == granted else access)
         if access == Access.HIDDEN and real != granted:
             hidden.append(real)
-            vaults.add(real)
+            vaults.add(path)  # Not where a link leads, which may be exposed.
         for each in _marked(path, roots):
             rules.set(each, Access.READ)
     return hidden

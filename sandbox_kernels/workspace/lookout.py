@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ from . import names
 from .paths import lineage, nearest, within
 from .rules import Access
 
-_MOST_FOLDERS = 200_000
+_MOST_BYTES = 32 << 20
+"""Of memory for the paths that one look finds, and as much for the unwatched folders. A guest makes them."""
+_LONGEST_PATH = 1024
 _MOST_REPORTED = 10_000
 _CLOCK_STEP = 2_000_000_000
 """Nanoseconds within which a file system may give two changes the same time."""
@@ -55,15 +58,16 @@ class Lookout:
         self._reported: dict[str, int] = {}
         self._next_sweep = 0.0
         self._found = Findings()
+        self._found_bytes = self._unwatched_bytes = 0
 
     def begin(self) -> None:
         for folder in self._survey.folders:
-            if self._survey.access(folder) == Access.WRITE:
+            if self._is_followed(folder):
                 self._watch(folder, self._survey.time_ns)
 
     def look(self, *, sweep: bool) -> Findings:
         """What is new since the last look."""
-        self._found = Findings()
+        self._found, self._found_bytes = Findings(), 0
         changes: dict[str, int] = {}
         for mask, path in self._events.read() if self._events else ():
             changes[path] = changes.get(path, 0) | mask
@@ -76,9 +80,17 @@ class Lookout:
             self._sweep()
         return self._found
 
+    def _is_followed(self, folder: str) -> bool:
+        return len(folder) <= _LONGEST_PATH and self._survey.access(folder) == Access.WRITE
+
+    def _has_room_for(self, path: str) -> bool:
+        self._found_bytes += _size(path)
+        return self._found_bytes <= _MOST_BYTES
+
     def _watch(self, folder: str, since: int) -> None:
         watched = self._events is not None and self._events.watch(folder)
-        if not watched and len(self.unwatched) < _MOST_FOLDERS:
+        if not watched and self._unwatched_bytes < _MOST_BYTES:
+            self._unwatched_bytes += 0 if folder in self.unwatched else _size(folder)
             self.unwatched[folder] = since - _CLOCK_STEP
 
     def _sweep(self) -> None:
@@ -89,6 +101,7 @@ class Lookout:
                 changed = os.lstat(folder).st_ctime_ns >= since
             except OSError:
                 del self.unwatched[folder]
+                self._unwatched_bytes -= _size(folder)
                 continue
             if changed:
                 self.unwatched[folder] = time.time_ns() - _CLOCK_STEP
@@ -97,10 +110,8 @@ class Lookout:
         self._next_sweep = time.monotonic() + (took * _SWEEP_SHARE if took > _QUICK_SWEEP else 0)
 
     def _descend(self, folders: list[str]) -> None:
-        for _ in range(_MOST_FOLDERS):
-            if not folders:
-                return
-            if self._survey.access(folder := folders.pop()) == Access.WRITE:
+        while folders:
+            if self._is_followed(folder := folders.pop()):
                 self._watch(folder, time.time_ns())
                 folders += self._list(folder)
 
@@ -125,7 +136,7 @@ class Lookout:
         if root is None:
             return []
         is_folder, is_link = stat.S_ISDIR(info.st_mode), stat.S_ISLNK(info.st_mode)
-        if stat.S_ISREG(info.st_mode):
+        if stat.S_ISREG(info.st_mode) and self._has_room_for(path):
             self._found.written[path] = info.st_size
         if path in self._survey.links:  # No mount can cover a link, so it may have been replaced.
             is_new = info.st_ctime_ns >= self._survey.time_ns
@@ -138,7 +149,7 @@ class Lookout:
                 return []
             if is_link and self._leads_out(path, root):
                 self._report(self._found.links, path, info)
-        return [path] if is_folder and made else []
+        return [path] if is_folder and made and self._has_room_for(path) else []
 
     def _listed(self, path: str, root: str, is_folder: bool) -> Access:
         if not names.is_listed(os.path.basename(path)) or names.is_foreign(path[len(root) :]):
@@ -158,16 +169,20 @@ class Lookout:
 
     def _report(self, paths: list[str], path: str, info: os.stat_result) -> None:
         version = info.st_ctime_ns if stat.S_ISLNK(info.st_mode) else 0
-        if self._reported.get(path) != version:
+        if self._reported.get(path) != version and (self._has_room_for(path) or not paths):
             if len(self._reported) >= _MOST_REPORTED:
                 self._reported.clear()
             self._reported[path] = version
             paths.append(path)
 
 
+def _size(path: str) -> int:
+    """With about what its place in a dict takes."""
+    return sys.getsizeof(path) + 80
+
+
 def climbs_late(text: str) -> bool:
     """Whether a link has `..` after a name. Where it leads then depends on what that name becomes."""
-
     seen_name = False
     for part in text.split("/"):
         if part == ".." and seen_name:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Container, Iterator
@@ -16,6 +17,7 @@ SOFTWARE_DEPTH = 4
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 _FOLDER_COST = 10  # Opening a folder takes about as long as reading this many entries.
+_PATH_BYTES = 256  # A path that is kept counts as one more entry for each this many, which bounds memory.
 _TURN = 1000
 
 
@@ -28,7 +30,7 @@ class Search:
     links: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
-    """Folders that cannot be listed, although a guest might get into them."""
+    """Folders that cannot be listed or entered, although a guest might get into them."""
     _wants_names: bool = True
     _spent: int = 0
     _started: float = field(default_factory=time.monotonic)
@@ -78,19 +80,18 @@ class Search:
         count = _FOLDER_COST
         self.folders.append(folder)
         try:
+            os.lstat(os.path.join(folder, os.curdir))  # Listing works without the right to enter.
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if self._wants_names and is_listed(entry.name):
-                        self.listed.append(entry.path)
+                        count += _keep(entry.path, self.listed)
                     if entry.is_file(follow_symlinks=False):
                         pass
                     elif entry.is_dir(follow_symlinks=False):
                         if entry.path not in self.skip:
-                            folders.append(entry.path)
-                    elif entry.is_symlink():
-                        self.links.append(entry.path)
+                            count += _keep(entry.path, folders)
                     else:
-                        self.special.append(entry.path)
+                        count += _keep(entry.path, self.links if entry.is_symlink() else self.special)
                     if (count := count + 1) >= _TURN:
                         yield count
                         count = 0
@@ -99,6 +100,12 @@ class Search:
         except OSError:
             self.unreadable.append(folder)
         yield count
+
+
+def _keep(path: str, paths: list[str]) -> int:
+    """Gives what that costs, beyond reading the entry."""
+    paths.append(path)
+    return sys.getsizeof(path) // _PATH_BYTES
 
 
 def bound_sockets() -> set[str]:

@@ -1,9 +1,12 @@
 """What stays out of reach inside a mount."""
 
 import contextlib
+import ctypes
 import os
 import socket
+import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -125,6 +128,53 @@ def test_a_folder_that_cannot_be_listed_is_hidden(host, monkeypatch):
         prepared = host.plan()
     assert prepared.paths.to_guest(str(closed / "file")) is None
     assert "unreadable" in prepared.notices[0]
+
+
+def plan_with_mode(host, folder, mode, **settings):
+    """Plan after a cell's `chmod`, on a thread without the capabilities that let root ignore a mode."""
+
+    def plan():
+        assert ctypes.CDLL(None).capset(struct.pack("Ii", 0x20080522, 0), bytes(24)) == 0
+        return host.plan(host_environment=False, **settings)
+
+    folder.chmod(mode)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(plan).result()
+    finally:
+        folder.chmod(0o700)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o300, 0o000], ids=oct)
+def test_closing_a_folder_before_a_restart_uncovers_nothing_in_it(host, mode):
+    secret = write(host.folder / "config/.env")
+    prepared = plan_with_mode(host, secret.parent, mode)
+    assert prepared.paths.to_guest(str(secret)) is None and "chmod" in prepared.notices[0]
+    with pytest.raises(SettingsError, match=r"config.*chmod"):
+        plan_with_mode(host, secret.parent, mode, expose="config")
+
+
+def test_closing_a_folder_that_the_search_does_not_reach_lifts_no_hide(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_ENTRIES", 0)
+    secret = write(host.folder / "large/closed/secret")
+    prepared = plan_with_mode(host, secret.parent, 0o000, expose=".", hide=secret)
+    assert prepared.paths.to_guest(str(secret)) is None
+
+
+@pytest.mark.parametrize("exposed", ["data", "data/sub"])
+def test_a_link_with_a_secrets_name_uncovers_nothing_in_an_exposed_folder(host, exposed):
+    secret = write(host.folder / "data/sub/.env")
+    link(host.folder / ".aws", "data")
+    assert host.plan(expose=exposed).paths.to_guest(str(secret)) is None
+
+
+def test_long_paths_use_up_the_search_sooner(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_ENTRIES", 2000)
+    for folder in (host.folder / "short", host.folder.joinpath("long", *["x" * 250] * 12)):
+        for number in range(500):
+            link(folder / str(number), "nowhere")
+    [notice] = host.plan(host_environment=False).notices
+    assert "long" in notice and "short" not in notice
 
 
 def test_too_many_masks_are_refused(host):

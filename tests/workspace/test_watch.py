@@ -3,13 +3,14 @@
 import os
 import subprocess
 import threading
+import tracemalloc
 
 import psutil
 import pytest
 
 from sandbox_kernels.guest import inotify
 from sandbox_kernels.settings import resolve
-from sandbox_kernels.workspace import Guard, guard
+from sandbox_kernels.workspace import Guard, guard, lookout
 from tests.support.kernel import eventually
 from tests.workspace.hosts import link, write
 
@@ -147,6 +148,25 @@ def test_a_flood_of_events_hides_nothing(host, watch):
             write(host.folder / "sub/.envrc")
 
     assert "sub/.envrc" in cell(flood)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, lambda path: os.symlink("/", path)], ids=["folders", "links"])
+def test_a_flood_of_long_names_takes_bounded_memory(host, monkeypatch, make):
+    monkeypatch.setattr(lookout, "_MOST_BYTES", 100_000)
+    monkeypatch.setattr(lookout, "_MOST_REPORTED", 20)
+    watching = lookout.Lookout(host.plan().survey, None)
+    watching.begin()
+    (deep := host.folder.joinpath(*["x" * 250] * 3)).mkdir(parents=True)
+    for number in range(2000):
+        make(deep / f"{number:0200}")
+    write(host.folder / ".envrc")
+    tracemalloc.start()
+    try:
+        found = watching.look(sweep=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 500_000 and found.protected == [str(host.folder / ".envrc")]
 
 
 @pytest.mark.parametrize("watch", ["inotify"], indirect=True)
