@@ -245,6 +245,7 @@ class Pull:
                 seen, now = place.stamp(), self._baseline.current(path, place)
                 if now and now.content == was.content and self._gives_way(path, place, seen):
                     place.remove()
+                    self._trash.expendable.pop(path, None)
                     self.outcome.deleted += [] if now.content == FOLDER else [path]
                 elif now:
                     self.outcome.not_deleted.append(path)
@@ -257,9 +258,12 @@ class Pull:
         """Put the host's version in the trash. That can be slow, so see whether it was saved since `seen`."""
         if seen is None or self._is_open(path):
             return False
+        content, expendable = self._baseline.entries[path].content, self._trash.expendable
+        is_draft = path in self._baseline.from_guest or expendable.get(path) == content
         try:
             if seen != FOLDER_STAMP:
-                self._trash.keep(path, place, is_draft=path in self._baseline.from_guest)
+                self._trash.keep(path, place, is_draft=is_draft)
+                expendable[path] = content
         except OSError as error:
             raise OSError(0, f"The trash cannot take the host's version: {error.strerror}") from None
         now = place.stamp() or seen
@@ -296,9 +300,13 @@ class Pull:
                     part.move_to(place)
                 else:
                     os.mkdir(place.name, dir_fd=place.folder)
-                self._baseline.entries[path] = Entry(place.stamp(), content)
-                self._baseline.from_guest.add(path)
+                self._arrived(path, Entry(place.stamp(), content))
         self._next += [] if change.to else [path]
+
+    def _arrived(self, path: str, entry: Entry) -> None:
+        self._baseline.entries[path] = entry
+        self._baseline.from_guest.add(path)
+        self._trash.expendable[path] = entry.content
 
     def _fetch(self, files: list[Change]) -> None:
         if not files:
@@ -339,8 +347,7 @@ class Pull:
                 return
             if self._make_way(path, place, arrival.content):
                 part.move_to(place)
-                self._baseline.entries[path] = place.written(arrival.content, arrival.mtime)
-                self._baseline.from_guest.add(path)
+                self._arrived(path, place.written(arrival.content, arrival.mtime))
         self._free -= self._size(path) - before
         self._answers.append({"path": path})
 

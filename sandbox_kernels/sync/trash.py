@@ -1,7 +1,8 @@
 """Where files go that a sandbox deleted or overwrote: `ROOT/SANDBOX/SYNC/PATH`.
 
-Versions that this sandbox wrote itself are *drafts*, and only ever push out other drafts. So a cell cannot push
-out the user's own version of a file by rewriting it many times. Other sandboxes' folders have a bound of their own.
+Versions that this sandbox wrote itself, or that were put in before, are *drafts*, and only ever push out other
+drafts. So a cell cannot push out the user's own version of a file by rewriting it many times. Other sandboxes'
+folders have a bound of their own.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ class Trash:
         """`limit` is for this sandbox's folder."""
         self.folder = root / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.sync = 0
+        self.expendable: dict[str, str] = {}
+        """By path, the content that would be a draft. It outlasts the baseline, which a guest can make forget."""
         self._limit = limit or SHARED_BYTES
         self._drafts, self._earlier, self._originals = _Pile(), _Pile(), _Pile()
         self._surveyed = False

@@ -171,6 +171,14 @@ def test_nothing_comes_back_to_a_folder_that_the_host_imports_from(host, pair, m
     assert "protected" in both.sync() and contents(both.host) == {}
 
 
+@pytest.mark.parametrize("setting", ["guest_kernel", "guest_initramfs"])
+def test_a_boot_file_does_not_come_back(host, pair, setting):
+    boot = write(host.folder / "boot/file")
+    both = pair(**{setting: boot}, expose="boot")
+    write(both.guest / "boot/file", "guest")
+    assert "protected" in both.after() and boot.read_text() == "canary"
+
+
 def test_what_is_excluded_stays_on_its_side(host, pair):
     write(host.folder / "big/host")
     both = pair(exclude=["big/", "*.log"])
@@ -206,6 +214,17 @@ def test_a_file_that_only_says_it_has_shrunk_makes_no_room(host, pair):
     with pytest.raises(SandboxError, match="`disk`"):
         both.after()
     assert sum(map(len, contents(both.host).values())) == 1_000_000
+
+
+def test_files_that_a_conflict_passes_off_as_the_hosts_do_not_empty_the_trash(host, pair):
+    write(host.folder / "file", "the user's")
+    both, data = pair(disk="1M"), (b"x" * 200_000,)
+    made, gone = file("own", 200_000), {"path": "own", "kind": "gone"}
+    rounds = [[made], [file("own/below")], [made], [gone]] * 6
+    for listing in ([{"path": "file", "kind": "gone"}], *rounds):
+        forge(both, listing, data)
+        both.after()
+    assert contents(both.host) == {} and both.in_trash() == {b"the user's", *data}
 
 
 def test_a_file_that_has_shrunk_makes_room_at_once(host, pair):

@@ -255,6 +255,23 @@ def test_the_trash_is_bounded_and_churn_does_not_empty_it(host, pair):
     assert {b"the user's", b"18" * 100_000} <= kept
 
 
+def test_a_deletion_that_keeps_failing_does_not_empty_the_trash(host, pair, monkeypatch):
+    def refusing(place):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    write(host.folder / "file", "the user's")
+    write(host.folder / "stuck", "x" * 300_000)
+    both = pair(disk="1M")
+    (both.guest / "file").unlink()
+    both.after()
+    (both.guest / "stuck").unlink()
+    monkeypatch.setattr(tree.Place, "remove", refusing)
+    for _ in range(5):
+        with pytest.raises(SandboxError, match="Permission denied"):
+            both.after()
+    assert b"the user's" in both.in_trash()
+
+
 def test_a_small_sandbox_leaves_the_trash_of_others_until_that_is_full(host, pair, monkeypatch):
     monkeypatch.setattr(trash, "SHARED_BYTES", 5 << 20)
     write(host.folder / "file", "the user's")
