@@ -1,7 +1,7 @@
 """One connection from the guest, which carries one request, on a thread of its own.
 
 CONNECT HOST:PORT     a tunnel, for HTTPS
-GET http://HOST/...   or any other method: parsed and written anew, so that it can reach only HOST
+GET http://HOST/...   or any method but TRACE: parsed and written anew, so that it can reach only HOST
 FORWARD HOST:PORT     the agent's own, for a plain TCP port: a tunnel with no HTTP answer
 """
 
@@ -219,6 +219,8 @@ class Exchange:
 
 def _destination(request: h11.Request) -> tuple[str, int, str | None]:
     """The host, the port, and the path unless it is a tunnel. Raises `ValueError`."""
+    if request.method.upper() == b"TRACE":  # The host's own proxy would quote it back, with its password.
+        raise ValueError("it passes on no TRACE")
     site, path = request.target.decode("ascii"), None
     if request.method not in (b"CONNECT", b"FORWARD"):
         if (url := _URL.fullmatch(site)) is None:

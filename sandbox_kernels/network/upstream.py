@@ -1,4 +1,4 @@
-"""The proxy that the host itself has to use. Its password never reaches a guest."""
+"""The proxy that the host itself has to use. No guest is given its password."""
 
 from __future__ import annotations
 

@@ -100,6 +100,12 @@ def test_a_bad_request_is_answered_so(scene, request_):
     assert scene.ask(request_).startswith(b"HTTP/1.1 400")
 
 
+@pytest.mark.parametrize("method", ["TRACE", "trace"])
+def test_no_trace_goes_on_for_a_proxy_to_answer_with_its_password(scene, method):
+    answer = scene.ask(head(method, scene.web.url, "Max-Forwards: 0"))
+    assert answer.startswith(b"HTTP/1.1 400") and b"TRACE" in answer and scene.web.seen == []
+
+
 def test_a_server_that_is_down_is_not_called_refused(scene):
     with socket.socket() as unheard:
         unheard.bind((rig.PROXIED, 0))
