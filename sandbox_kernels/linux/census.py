@@ -69,8 +69,9 @@ class Census:
         threads = field(status, b"Threads:") or 1
         if threads > 1 and b"\nRssAnon:" not in status:  # The first thread has left, and shows no memory.
             with contextlib.suppress(OSError), processes.held(f"{pid}/task", self._proc) as tasks:
-                folder = f"{pid}/task/{os.listdir(tasks)[-1]}"
-                status = read(f"{folder}/status", self._proc)
+                if others := os.listdir(tasks):  # None, if they have ended since.
+                    folder = f"{pid}/task/{others[-1]}"
+                    status = read(f"{folder}/status", self._proc)
         seconds = sum(map(int, times.rpartition(b")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
         memory = _kilobytes(status, b"RssAnon:", b"RssShmem:", b"VmSwap:", b"VmPTE:")
         return Process(pid, threads, seconds, memory, _kilobytes(status, b"VmHWM:"), folder)

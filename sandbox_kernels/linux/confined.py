@@ -156,10 +156,8 @@ class Confined:
 
     def wait(self) -> int | None:
         """Block until it has ended, and give its exit status: negative for a signal."""
-        with contextlib.suppress(
-            ChildProcessError
-        ):  # Only `close` reaps it, so its pid stays safe to signal.
-            if not self._closed:
+        with contextlib.suppress(ChildProcessError):
+            if not self._closed:  # Only `close` reaps it, so its pid stays safe to signal.
                 os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
         self.close()
         status = self._process.returncode

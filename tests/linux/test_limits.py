@@ -1,5 +1,6 @@
 """As root these run under a cgroup, and as an ordinary user under the fallback. Each load is bounded."""
 
+import contextlib
 import json
 import os
 import select
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_kernels.linux import cgroups, hierarchy
+from sandbox_kernels.linux import cgroups, hierarchy, processes
+from sandbox_kernels.linux.census import Census
 
 MEMORY = {"memory": 96 << 20}
 STAY = "\nimport time; time.sleep(20)"  # Only a sandbox that is not stopped waits this out.
@@ -175,3 +177,13 @@ def test_reaping_touches_only_folders_of_its_own_name(tmp_path):
     (tmp_path / "sandbox-kernels-2.cgroups.json").write_text('{"fold')
     cgroups.reap(tmp_path)
     assert other.exists()
+
+
+def test_a_process_that_ends_while_it_is_counted_does_not_fail_the_watchdog(tmp_path):
+    """Its first thread has left, and the rest are gone by the time that they are listed."""
+    (folder := tmp_path / "root/proc/1").mkdir(parents=True)
+    (folder / "task").mkdir()
+    (folder / "status").write_text("Name: python\nThreads: 2\n")
+    (folder / "stat").write_text("1 (python) Z" + " 0" * 20)
+    with processes.held(str(tmp_path)) as init, contextlib.closing(Census(init, ())) as census:
+        assert [(each.pid, each.memory) for each in census.processes()] == [(1, 0)]
