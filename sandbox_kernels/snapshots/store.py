@@ -30,7 +30,7 @@ from ..errors import SandboxStartError
 from ..text import one_line
 
 FORMAT = 1
-"""A snapshot holds a running agent and init, so this also goes up when the host can no longer talk to older ones."""
+"""If this goes up, `Shelf.open` must go on taking every earlier one. `tests/stored` has a sample of each."""
 
 _MANIFEST, _SESSION, _MACHINE = "manifest.json", "session.json", "machine"
 _IMAGE = f"{_MACHINE}/image"

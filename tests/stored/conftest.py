@@ -1,0 +1,1 @@
+from tests.sync.conftest import host, pair  # noqa: F401
