@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
+from importlib import metadata
 from pathlib import Path
 
 import click
@@ -15,16 +16,22 @@ from sandbox_kernels import (
     AsyncSandbox,
     RestrictedModule,
     Sandbox,
+    SandboxError,
+    SandboxStartError,
     SecurityIssueSeverity,
     SecurityPattern,
     SecurityPolicy,
+    SettingsError,
     cli,
     settings,
 )
-from sandbox_kernels.client import kernelspecs
+from sandbox_kernels.backends.base import Enforced
+from sandbox_kernels.cli import doctor, live
+from sandbox_kernels.client import kernelspecs, report
 from sandbox_kernels.client.api import result, sandbox, snapshot, tables, transfer
 from sandbox_kernels.client.mcp.server import make_server
 from sandbox_kernels.policy import Finding, Verdict
+from sandbox_kernels.policy.rules import Rule
 
 MANUAL = "".join(page.read_text("utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
 DOCUMENTED = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`[^`\n]+`", MANUAL))))
@@ -32,18 +39,35 @@ DOCUMENTED = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`[^`\n]+`", MANUAL)
 EXPORTS = """AsyncSandbox RestrictedModule Sandbox SandboxError SandboxProvisioner SandboxStartError
     SecurityIssueSeverity SecurityPattern SecurityPolicy SettingsError"""
 METHODS = {
-    "run": "code timeout on_output",
-    "install": "packages timeout",
-    "read_file": "path offset size to",
-    "write_file": "path data",
-    "list_files": "path recursive",
-    "to_notebook": "path",
+    "run": "code, *, timeout=None, on_output=None",
+    "install": "packages, *, timeout=None",
+    "read_file": "path, *, offset=0, size=None, to=None",
+    "write_file": "path, data",
+    "list_files": "path='.', *, recursive=False",
+    "to_notebook": "path=None",
     "rollback": "snapshot",
-    "restore": "snapshot settings",
-    "fork": "count",
+    "restore": "snapshot, **settings",
+    "fork": "count=1",
     **dict.fromkeys(("interrupt", "restart", "close", "usage", "describe"), ""),
     **dict.fromkeys(("pause", "resume", "snapshot", "snapshots"), ""),
 }
+CALLS = [
+    (Sandbox, "*, kernel=None, **settings"),
+    (AsyncSandbox, "*, kernel=None, **settings"),
+    (result.CellResult.for_model, "limit=8000"),
+    (
+        SecurityPolicy,
+        "severity_threshold=None, patterns=None, restricted_modules=None, "
+        "*, restricted_calls=None, rules=None, extends='standard'",
+    ),
+    (SecurityPolicy.load, "name_or_path"),
+    (SecurityPolicy.check, "code, language='python'"),
+    (SecurityPolicy.is_safe, "code, language='python'"),
+    (SecurityPolicy.add_pattern, "pattern"),
+    (SecurityPolicy.add_restricted_module, "module"),
+    (SecurityPattern, "pattern, description='', severity=<SecurityIssueSeverity.HIGH: 3>"),
+    (RestrictedModule, "name, description='', severity=<SecurityIssueSeverity.HIGH: 3>"),
+]
 MEMBERS = [
     (
         result.CellResult,
@@ -69,6 +93,27 @@ SETTINGS = """backend image command runtime start_timeout memory cpus pids disk 
     workspace workspace_mode protect hide expose exclude mounts max_file_size min_free_disk env pass_env env_file
     allow_hosts policy audit_log active_output output_hosts warm preload
     accel vsock guest_kernel guest_initramfs namespace pod_template pod_network"""
+CHOICES = {
+    "backend": "auto bubblewrap docker podman qemu firecracker kubernetes",
+    "workspace_mode": "rw ro copy discard empty",
+    "policy": "off audit standard strict",
+    "active_output": "isolate strip allow",
+    "accel": "kvm tcg",
+    "vsock": "auto vhost unix",
+    "pod_network": "blocked any",
+}
+RULES = """wipe-data read-credentials send-data remote-shell download-and-run decode-and-run persistence
+    kill-processes fork-bomb privilege escape-probe kernel-tampering
+    shell subprocess network native-code dynamic-code outside-workspace unreadable"""
+# `--json` prints these classes whole, so a new field is public at once.
+JSON_FIELDS = [
+    (report.Report, "notebook outcome exit_status cell message errors not_run seconds peak_memory result"),
+    (report.CellError, "cell name message state_lost findings"),
+    (doctor.Trial, "backend default works seconds problem isolation limits unenforced"),
+    (Enforced, "value by caveat"),
+]
+PS_FIELDS = "id kernel_id pid state started backend isolation image workspace session policy limits usage"
+OUTCOMES = ["ok", "failed", "refused", "timeout", "memory", "could not start", "interrupted", "not run"]
 COMMANDS = {
     "run": "-o --output -j --jobs --kernel --allow-errors --notebook-timeout --json SETTINGS",
     "install": "--user --sys-prefix --prefix --from --display-name SETTINGS",
@@ -100,6 +145,13 @@ def members(thing):
     return {name for name in (*dir(thing), *fields) if not name.startswith("_")}
 
 
+def arguments(function):
+    """As in its definition, without `self` and the annotations."""
+    given = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+    return str(inspect.Signature(bare))[1:-1]
+
+
 def commands(group, prefix=""):
     context = click.Context(group)
     for name in group.list_commands(context):
@@ -113,13 +165,26 @@ def commands(group, prefix=""):
 def test_the_exports():
     assert sandbox_kernels.__all__ == EXPORTS.split()
     assert [getattr(sandbox_kernels, name).__name__ for name in sandbox_kernels.__all__] == EXPORTS.split()
-    assert list(SecurityIssueSeverity.__members__) == ["SAFE", "LOW", "MEDIUM", "HIGH"]
+    assert SecurityIssueSeverity.__members__ == {"SAFE": 0, "LOW": 1, "MEDIUM": 2, "HIGH": 3}
+    assert issubclass(SettingsError, SandboxError) and issubclass(SandboxStartError, SandboxError)
+
+
+def test_what_installing_gives():
+    package = metadata.distribution("sandbox-kernels")
+    assert package.metadata.get_all("Provides-Extra") == ["kubernetes", "mcp"]
+    assert package.entry_points.names == {"sandbox-kernels", "jupyter-sandbox", "sandbox-provisioner"}
+    kernels = ("python", "python-image", "python-vm", "bash", "r")
+    assert set(kernelspecs.shipped()) == {f"sandbox-{name}" for name in kernels}
 
 
 @pytest.mark.parametrize("kind", [Sandbox, AsyncSandbox])
 def test_a_sandboxs_methods(kind):
-    arguments = {name: inspect.signature(getattr(kind, name)).parameters for name in members(kind())}
-    assert {name: " ".join(each).removeprefix("self").strip() for name, each in arguments.items()} == METHODS
+    assert {name: arguments(getattr(kind, name)) for name in members(kind())} == METHODS
+
+
+@pytest.mark.parametrize(("function", "expected"), CALLS)
+def test_other_calls(function, expected):
+    assert arguments(function) == expected
 
 
 @pytest.mark.parametrize(("thing", "names"), MEMBERS)
@@ -129,6 +194,19 @@ def test_the_members_of_results_and_policies(thing, names):
 
 def test_the_settings():
     assert set(settings.DECLARED) == set(SETTINGS.split())
+    for name, words in CHOICES.items():
+        assert [settings.DECLARED[name].parse(word, "/") for word in words.split()] == words.split()
+
+
+def test_the_rules():
+    assert set(Rule) == set(RULES.split())
+
+
+def test_what_json_reports_hold():
+    for kind, names in JSON_FIELDS:
+        assert {each.name for each in dataclasses.fields(kind)} == set(names.split())
+    assert set(live._FIELDS) == set(PS_FIELDS.split())
+    assert set(report.Outcome) == set(OUTCOMES)
 
 
 def test_the_commands_and_their_options():
@@ -147,8 +225,8 @@ def test_the_mcp_tools():
 
 
 def test_the_manual_names_all_of_it():
-    listed = [EXPORTS, SETTINGS, *METHODS, *COMMANDS, *COMMANDS.values(), *TOOLS]
-    names = " ".join([*listed, *(names for _, names in MEMBERS)]).split()
+    listed = [EXPORTS, SETTINGS, *METHODS, *COMMANDS, *COMMANDS.values(), *TOOLS, RULES, PS_FIELDS]
+    names = " ".join([*listed, *CHOICES.values(), *(names for _, names in MEMBERS + JSON_FIELDS)]).split()
     assert set(names) - DOCUMENTED == {"SETTINGS"}
 
 
