@@ -1,4 +1,4 @@
-"""The examples and the manual's pages run as they are written."""
+"""The examples and the manual's pages run as they are written, and say what is so."""
 
 import json
 import os
@@ -55,6 +55,33 @@ def test_the_readme(workspace):
     save_notebook(workspace / "notebooks" / "a.ipynb", "print(6 * 9)")
     assert follow("README.md", workspace, first=1).endswith("\n42\n")  # The first block installs.
     assert "54" in (workspace / "results" / "a.ipynb").read_text()
+
+
+def test_the_readmes_make_targets_exist():
+    targets = re.findall(r"`make (\w+)`", (ROOT / "README.md").read_text("utf-8"))
+    planned = execute(ROOT, "make", "--dry-run", *dict.fromkeys(targets))
+    assert all(step in planned for step in ("examples/demo.py", "pytest", "ruff", "mypy", "lint-imports"))
+
+
+def test_the_benchmark_gives_the_screens_figures():
+    page = (ROOT / "docs/policy.md").read_text("utf-8")
+    rows = re.findall(r"^\| (\d), [^|]+\| (\d+) \|.* ([\d.]+)% \| ([\d.]+)% \|$", page, re.M)
+    stated = [(number, cells, float(share)) for number, cells, *shares in rows for share in shares]
+    printed = execute(ROOT, sys.executable, "benchmarks/screen/harmful.py")
+    measured = re.findall(r"harmful-(\d).* of (\d+) \(([\d.]+)%\)", printed)
+    assert stated and stated == [(number, cells, float(share)) for number, cells, share in measured]
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_the_page_for_agents(workspace):
