@@ -222,7 +222,7 @@ def _is_socket(path: str) -> bool:
 def _is_barred(path: str) -> bool:
     try:
         os.lstat(path)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # A guest's venv can name what is no path at all.
         return isinstance(error, PermissionError)
     return False
 
