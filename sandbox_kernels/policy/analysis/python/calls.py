@@ -8,7 +8,7 @@ from ...rules import Rule
 from ..cell import Cell
 from ..effects import code, files, network, secrets
 from ..values import UNKNOWN, Mark, Value, collection, narrowed, sequence, unknown, words
-from . import file_calls, folding, magics, names, network_calls, process_calls  # noqa: F401  They fill the tables.
+from . import file_calls, folding, magics, names, network_calls, paths, process_calls  # noqa: F401  They fill the tables.
 from .registry import FUNCTIONS, METHODS, Call, function, method
 
 _LOADERS = re.compile(
@@ -116,7 +116,7 @@ def item(cell: Cell, owner: Value, key: Value) -> Value:
         if -len(owner.items) <= index < len(owner.items):
             return owner.items[index]
         if owner.name == "<parents>":
-            return folding.path(owner.text + "/.." * min(index + 1, 50))
+            return paths.path(owner.text + "/.." * min(index + 1, 50))
     if owner.name == "sys.path" and key.number == 0:  # The notebook's own folder, if anything.
         return UNKNOWN
     if owner.each and owner.name != names.FILE:

@@ -23,7 +23,7 @@ from ..values import (
     sequence,
     unknown,
 )
-from . import calls, folding, names
+from . import calls, folding, names, paths
 from .registry import Call, is_known_name
 
 _MAX_ROUNDS = 64
@@ -160,7 +160,7 @@ class Evaluator:
             value := self.cell.memory.names.get(f"{node.value.id}:{node.attr}")
         ):
             return value
-        return folding.path_attribute(owner, node.attr) or names.member(self.cell, owner, node.attr)
+        return paths.path_attribute(owner, node.attr) or names.member(self.cell, owner, node.attr)
 
     def _subscript(self, node: ast.Subscript) -> Value:
         owner = self.evaluate(node.value)

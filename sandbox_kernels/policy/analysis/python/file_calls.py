@@ -18,7 +18,7 @@ from ..values import (
     sequence,
     unknown,
 )
-from . import folding, names
+from . import folding, names, paths
 from .registry import Call, function, method
 
 _PATH_KEYWORDS = ("path", "file", "name", "filename", "src", "top", "pathname")
@@ -225,7 +225,7 @@ def _exists_method(call: Call) -> Value:
 
 
 def _entries(call: Call, pattern: Value) -> Value:
-    return collection(folding.path(pattern.text, files.list_folder(call.cell, pattern)))
+    return collection(paths.path(pattern.text, files.list_folder(call.cell, pattern)))
 
 
 @function("os.listdir")
@@ -244,13 +244,13 @@ def _walk(call: Call) -> Value:
     top = call.receiver if call.receiver.name == names.PATH else call.argument(0, "top", default=_HERE)
     marks = files.list_folder(call.cell, top)
     found = collection(Value("*", marks))
-    return collection(sequence([folding.path(top.text + "/**", marks), found, found]))
+    return collection(sequence([paths.path(top.text + "/**", marks), found, found]))
 
 
 @function("glob.glob glob.iglob")
 def _glob(call: Call) -> Value:
     return _entries(
-        call, folding.join_paths([call.keyword("root_dir", default=EMPTY), call.argument(0, "pathname")])
+        call, paths.join_paths([call.keyword("root_dir", default=EMPTY), call.argument(0, "pathname")])
     )
 
 

@@ -1,20 +1,17 @@
-"""Pure operations on strings, paths and containers, worked out as far as their operands are known."""
+"""Pure operations on strings, numbers and containers, worked out as far as their operands are known."""
 
 from __future__ import annotations
 
 import ast
 import base64
 import codecs
-import posixpath
 import re
 from collections.abc import Callable, Sequence
 
 from ..effects import secrets
-from ..places import HOME, RUNTIME_DIR, SITE_PACKAGES
 from ..values import (
     DECOMPRESSED,
     EMPTY,
-    HOLE,
     INTEGER,
     MAX_ITEMS,
     MAX_TEXT,
@@ -24,12 +21,12 @@ from ..values import (
     Value,
     collection,
     joined,
-    marks_of,
     narrowed,
     sequence,
     unknown,
 )
 from . import names
+from .paths import join_paths, path
 from .registry import Call, function, method
 
 _PERCENT_FIELD = re.compile(r"%(?:\((\w{1,50})\))?[-#0-9. +]{0,9}[srdifg]")
@@ -39,17 +36,8 @@ _FILLS = ("update", "attach", "add_attachment", "set_content", "set_payload", "a
 _ENDLESS = 1 << 40
 
 
-def path(text: str, marks: int = 0) -> Value:
-    return Value(text, marks, names.PATH)
-
-
 def text_of(values: Sequence[Value]) -> Value:
     return joined(values, " ") if values else EMPTY
-
-
-def join_paths(parts: Sequence[Value]) -> Value:
-    absolute = [index for index, part in enumerate(parts) if part.text.startswith(("/", "~"))]
-    return joined([part for part in parts[absolute[-1] if absolute else 0 :] if part.text], "/")
 
 
 def binary(left: Value, operator: ast.operator, right: Value) -> Value:
@@ -123,29 +111,6 @@ def sliced(owner: Value, bounds: Sequence[Value | None]) -> Value:
     if whole:
         return unknown(owner.marks, SCRAMBLED if numbers[2] == -1 else "")
     return unknown(owner.marks & ~Mark.KEY)
-
-
-def path_attribute(owner: Value, attribute: str) -> Value | None:
-    if owner.name == names.FILE and attribute == "name":
-        return Value(owner.text)
-    if owner.name != names.PATH:
-        return None
-    if attribute == "parent":
-        return path(_parent(owner.text), owner.marks)
-    if attribute == "parents":
-        return Value(owner.text, owner.marks, "<parents>")
-    if attribute in ("anchor", "root") and owner.text.startswith(("/", "~")):
-        return Value("/")
-    if attribute == "path":
-        return owner
-    return unknown(owner.marks) if attribute in ("name", "stem", "suffix") else None
-
-
-def _parent(text: str) -> str:
-    folder, _, last = text.rpartition("/")
-    if HOLE in last or "*" in last:
-        return HOLE
-    return text + "/.." if last in ("", ".", "..", "~") else folder or ("/" if text[0] == "/" else ".")
 
 
 def with_entry(container: Value, key: Value, value: Value) -> Value:
@@ -391,75 +356,8 @@ def _matches(call: Call) -> Value:
     return unknown(subject.marks & ~Mark.KEY)
 
 
-@function("os.path.join")
-def _path_join(call: Call) -> Value:
-    return join_paths(call.arguments)
-
-
-@function("os.path.dirname")
-def _dirname(call: Call) -> Value:
-    value = call.argument(0)
-    return Value(_parent(value.text), value.marks) if "/" in value.text or value.text == "~" else UNKNOWN
-
-
-@function("os.path.basename")
-def _basename(call: Call) -> Value:
-    value = call.argument(0)
-    return Value(posixpath.basename(value.text), value.marks) if "/" in value.text else unknown(value.marks)
-
-
 @function("os.path.expandvars")
 def _expand_variables(call: Call) -> Value:
     template = call.argument(0)
     found = _SHELL_VARIABLE.findall(template.text[:MAX_ITEMS])
     return _fill(template, _SHELL_VARIABLE, (), {name: secrets.variable(call.cell, name) for name in found})
-
-
-@function("pathlib.Path")
-def _path(call: Call) -> Value:
-    return path(join_paths(call.arguments).text or ".", marks_of(call.arguments))
-
-
-@method("joinpath")
-def _joinpath(call: Call) -> Value:
-    return path(join_paths([call.receiver, *call.arguments]).text, call.receiver.marks)
-
-
-@function("os.getcwd os.getcwdb pathlib.Path.cwd pathlib.Path().cwd")
-def _cwd(call: Call) -> Value:
-    return path(call.cell.memory.cwd)
-
-
-_FOLDERS = {
-    **dict.fromkeys(("pathlib.Path.home", "pathlib.Path().home"), HOME),
-    **dict.fromkeys(("site.getusersitepackages", "sysconfig.get_path"), SITE_PACKAGES),
-    "distutils.sysconfig.get_python_lib": SITE_PACKAGES,
-    "tempfile.gettempdir": "/tmp",
-    "IPython.paths.get_ipython_dir": "~/.ipython",
-    "IPython.paths.locate_profile": "~/.ipython/profile_default",
-    "jupyter_core.paths.jupyter_config_dir": "~/.jupyter",
-    "jupyter_core.paths.jupyter_data_dir": "~/.local/share/jupyter",
-    "jupyter_core.paths.jupyter_runtime_dir": RUNTIME_DIR,
-    **{
-        f"{module}.{verb}_connection_file": names.CONNECTION_FILE
-        for module in ("ipykernel", "ipykernel.connect", "jupyter_client", "jupyter_client.connect")
-        for verb in ("get", "find")
-    },
-}
-
-
-@function(" ".join(_FOLDERS))
-def _well_known_path(call: Call) -> Value:
-    return path(_FOLDERS[call.name]) if call.name.startswith("pathlib") else Value(_FOLDERS[call.name])
-
-
-@function("tempfile.mkdtemp tempfile.mktemp tempfile.mkstemp tempfile.TemporaryDirectory")
-def _temporary_path(call: Call) -> Value:
-    text = f"/tmp/{HOLE}{call.cell.position.line}"
-    made = Value(text, 0, names.FILE)
-    return sequence([made, Value(text)]) if call.name.endswith("mkstemp") else made
-
-
-@function("site.getsitepackages sysconfig.get_paths")
-def _site_folders(_call: Call) -> Value:
-    return collection(Value(SITE_PACKAGES))
