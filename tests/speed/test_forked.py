@@ -1,5 +1,6 @@
 """Kernels from a template: as confined as any other, and with nothing of each other."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 from sandbox_kernels import SandboxStartError
 from sandbox_kernels.client import preloads
 from sandbox_kernels.settings import Settings
+from tests.support.kernel import eventually
 
 CONFINEMENT = """
 import ctypes, os, resource, sys
@@ -138,6 +140,27 @@ def test_a_forks_spawned_workers_find_the_notebooks_modules(start, workspace):
 def test_a_fork_that_stops_its_agent_still_times_out(start):
     kernel = start(policy="off", preload="ipykernel", cell_timeout=0.5)
     assert kernel.run("import os, signal; os.kill(os.getppid(), signal.SIGSTOP)").ename == "CellTimeout"
+
+
+@pytest.fixture
+def orphans_stay():
+    """This process adopts its descendants' orphans, and like a slow process 1 leaves them uncollected."""
+    prctl, set_child_subreaper = ctypes.CDLL(None).prctl, 36
+    before = psutil.Process().children()
+    assert prctl(set_child_subreaper, ctypes.c_ulong(1)) == 0
+    yield
+    prctl(set_child_subreaper, ctypes.c_ulong(0))
+    for child in psutil.Process().children():
+        if child not in before and child.status() == psutil.STATUS_ZOMBIE:
+            child.wait()
+
+
+def test_a_fork_leaves_no_child_for_the_host_to_collect(start, orphans_stay):
+    """A process namespace cannot end while it holds one. From inside, a parent on the host has the number 0."""
+    kernel = start(policy="off", preload="ipykernel")
+    assert kernel.is_forked()
+    code = "import psutil\n[each.pid for each in psutil.process_iter(['ppid']) if each.info['ppid'] == 0]"
+    assert eventually(lambda: kernel.value(code) == [1]), kernel.value(code)
 
 
 def test_a_missing_module_is_named(start):
