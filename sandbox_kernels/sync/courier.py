@@ -76,7 +76,8 @@ class Courier(Attendant):
             return None
         if job := self.before_cell():
             job()  # Or the user's last changes would count as later ones, which a rollback leaves alone.
-        return {"ledger": self._ledger.id, "moment": self._ledger.now, "baseline": self.baseline.to_json()}
+        moment = self._ledger.mark_snapshot()
+        return {"ledger": self._ledger.id, "moment": moment, "baseline": self.baseline.to_json()}
 
     def after_restore(self, saved: Any) -> Job | None:
         if saved is None:  # Its own folder was unfit to be a workspace, so that guest has no such service.

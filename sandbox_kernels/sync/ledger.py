@@ -15,6 +15,7 @@ from .baseline import Baseline
 
 
 class _Line(NamedTuple):
+    first_seen: int
     entry: Entry | None = None
     """What the host had after the last change."""
     by_guest: int = 0
@@ -24,9 +25,14 @@ class _Line(NamedTuple):
 class Ledger:
     def __init__(self) -> None:
         self.id = os.urandom(8).hex()
-        self.now = 0
-        """Goes up with each sync."""
+        self._now = self._last_snapshot = 0
+        """Time goes up with each sync."""
         self._lines: dict[str, _Line] = {}
+
+    def mark_snapshot(self) -> int:
+        """Gives the moment, for `written_since`."""
+        self._last_snapshot = self._now
+        return self._now
 
     @contextlib.contextmanager
     def noting(self, baseline: Baseline, *, pulling: bool) -> Iterator[None]:
@@ -34,15 +40,17 @@ class Ledger:
         try:
             yield
         finally:
-            self.now += 1
+            self._now += 1
             for path in {path for path, _ in before.items() ^ baseline.entries.items()}:
-                entry, line = baseline.entries.get(path), self._lines.get(path, _Line())
+                entry, line = baseline.entries.get(path), self._lines.get(path, _Line(self._now))
                 if _content(entry) in (_content(before.get(path)), _content(line.entry)):
                     continue
-                if pulling and (entry is None or path in baseline.from_guest):
-                    self._lines[path] = _Line(entry, self.now, line.by_host)
+                if not pulling or (entry is not None and path not in baseline.from_guest):
+                    self._lines[path] = line._replace(entry=entry, by_host=self._now)
+                elif entry is None and not line.by_host and line.first_seen > self._last_snapshot:
+                    del self._lines[path]  # Only cells knew it, and no snapshot has it.
                 else:
-                    self._lines[path] = _Line(entry, line.by_guest, self.now)
+                    self._lines[path] = line._replace(entry=entry, by_guest=self._now)
 
     def written_since(self, moment: int) -> dict[str, Entry | None]:
         """What cells have changed or deleted since then, and nobody else has."""
