@@ -14,7 +14,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from sandbox_kernels.backends.vm import qemu_command, shares
+from sandbox_kernels.backends.vm import accelerators, qemu_command, shares
 from sandbox_kernels.backends.vm.processes import Processes
 from sandbox_kernels.backends.vm.shape import Shape
 from sandbox_kernels.images.vm import boot_files, cpio, packages, programs
@@ -25,7 +25,12 @@ PROJECT = Path(__file__).resolve().parents[2]
 
 _TESTER = Account(1000, 1000, "tester")
 _MODULES = ("virtio_mmio", "virtiofs", "virtio_rng", "virtio_blk", "kvm_amd", "vhost_vsock")
-_CLOCK = "tsc=reliable tsc_early_khz=1000000"
+# By the real clock, on a busy machine, its timeouts would run out, and a guest nested in it would do little but
+# take timer interrupts. So it is told that its cycle counter is this many times as fast, which slows all its clocks.
+#
+# `-icount` would do too, but must not be used. QEMU's VMRUN leaves an injected interrupt marked as pending, and
+# when the instruction budget runs out, the nested guest gets it again, even with interrupts off, and can deadlock.
+_SLOWER = 8
 
 
 def is_here():
@@ -66,10 +71,8 @@ def run(script, cache, results, timeout, *, memory=2 << 30, disk=None):
         command.add("-cpu", f"{qemu_command._EMULATED_CPU},xlevel=0x8000001e")
         if disk is not None:
             command.add_scratch(disk)
-        # Its clock counts instructions, one to a nanosecond. By the real clock, on a busy machine, its
-        # timeouts would run out, and a guest nested in it would do little but take timer interrupts.
-        command.add("-icount", "shift=0")
-        command.add("-append", f"{qemu_command._KERNEL_ARGUMENTS}{qemu_command._EMULATED_ARGUMENTS} {_CLOCK}")
+        clock = f"tsc=reliable tsc_early_khz={accelerators.counter_khz() * _SLOWER}"
+        command.add("-append", f"{qemu_command._KERNEL_ARGUMENTS}{qemu_command._EMULATED_ARGUMENTS} {clock}")
         command.add("-kernel", command.show("kernel", (builds / boot_files.KERNEL).resolve()))
         command.add("-initrd", command.show("initramfs", work / "initramfs"))
         connection = shares.serve(shares.CACHED, mounts, work, processes)

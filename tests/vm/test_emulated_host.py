@@ -3,14 +3,13 @@
 import json
 import shlex
 import sys
-import warnings
 
 import pytest
 
 from tests.support import emulated_host
 from tests.support.vms import need
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("emulated-host"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("emulated-host"), pytest.mark.timeout(1200)]
 
 
 def as_tester(*checks, delegate):
@@ -30,12 +29,7 @@ def findings(vm_cache, tmp_path_factory):
     need("systemd-run", "dbus-daemon")
     results = tmp_path_factory.mktemp("results")
     script = [as_tester("kvm", "vhost", "scope", delegate="no"), as_tester("delegated", delegate="yes")]
-    # On a busy machine, the boot of a guest inside the emulator sometimes spins for ever, under either VMM.
-    for _ in range(3):
-        console = emulated_host.run(" </dev/null\n".join([*script, ""]), vm_cache, results, timeout=360)
-        if "was silent for" not in console or "Checking kvm" not in console or "Checking vhost" in console:
-            break
-        warnings.warn("The nested guest hung, so the emulated host was booted again.", stacklevel=1)
+    console = emulated_host.run(" </dev/null\n".join([*script, ""]), vm_cache, results, timeout=600)
 
     def read(name):
         assert (results / f"{name}.json").exists(), console
