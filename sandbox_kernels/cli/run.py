@@ -51,6 +51,9 @@ def run(jobs: int, as_json: bool, flags: dict[str, object], **options: Any) -> N
     batch = Batch(overrides=parse_flags(flags), **options)
     with _progress(len(batch.reports)) as finished:
         stopped_by = asyncio.run(_run_until_signal(batch, jobs, finished))
+    for notice, names in batch.notices.items():
+        where = "" if len(names) == len(batch.reports) else f" for {_some(sorted(names))}"
+        click.echo(f"Note{where}: {one_line(notice, 2000)}", sys.stderr)
     if as_json:
         display.print_json({"version": 1, "notebooks": [dataclasses.asdict(each) for each in batch.reports]})
     else:
@@ -109,12 +112,15 @@ def _print_reports(reports: Sequence[Report]) -> None:
         if details := _details(report):
             affected.setdefault(details, []).append(report.notebook)
     for details, names in affected.items():
-        others = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        click.echo(f"\n{', '.join(one_line(name) for name in names[:3])}{others}:")
+        click.echo(f"\n{_some(names)}:")
         display.print_indented(details)
     if len(reports) > 1:
         counts = Counter(report.outcome for report in reports)
         click.echo("\n" + ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts[outcome]))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(one_line, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _row(report: Report) -> tuple[str | Text, ...]:

@@ -52,6 +52,8 @@ class Batch:
         self._arguments = () if chosen.command else (_NO_HISTORY_FILE,)
         self._waiting: deque[tuple[Job, NotebookNode, Report]] = deque()
         self.reports = [Report(job.name) for job in self._layout.jobs]
+        self.notices: dict[str, list[str]] = {}
+        """What gateways said of their sandboxes' starts, each with the notebooks that it was said of."""
         for job, report in zip(self._layout.jobs, self.reports, strict=True):
             try:
                 self._waiting.append((job, self._read(job), report))
@@ -112,6 +114,8 @@ class Batch:
         finally:
             if execution.started:
                 _save(notebook, job.result, report)
+            for notice in execution.status.get("notices", ()):
+                self.notices.setdefault(notice, []).append(job.name)
         return execution.started
 
     def _overrides_for(self, job: Job) -> Mapping[str, Any]:

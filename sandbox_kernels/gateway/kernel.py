@@ -66,6 +66,8 @@ class Kernel:
         self._loop = loop
         self._clients = clients
         self._notices = notices
+        self._start_notices: list[str] = []
+        """What the host itself has to say of the settings, the workspace and the limits."""
         self._changed = changed
         self._started = time.time()
         self._policies = _load_policies(settings)
@@ -113,6 +115,7 @@ class Kernel:
             "was_spare": self.was_spare,
             "origin": sandbox.origin.kind,
             "limits": {name: dataclasses.asdict(limit) for name, limit in sandbox.limits.items()},
+            "notices": self._start_notices,
             "usage": {name: reading.get(name) for name in _USAGE},
         }
 
@@ -171,7 +174,8 @@ class Kernel:
         screen = Screen(
             self._policies, language=sandbox.language, workspace=prepared.plan.cwd, granted=prepared.granted
         )
-        notices = [*self._notices, *settings.notices, *prepared.notices, *weak_limits]
+        self._start_notices = [*settings.notices, *prepared.notices, *weak_limits]
+        notices = [*self._notices, *self._start_notices]
         relay = Relay(self._loop, self._clients, sandbox, Checkpoint(screen, self._audit), notices)
         try:
             if saved := sandbox.origin.session.get("relay"):

@@ -21,8 +21,21 @@ def test_a_notebook_runs_in_its_own_folder(terminal):
     assert terminal.outputs("week 1, Zoë: a/hw.out.ipynb") == ["hello\n", "42"]
     assert source.read_bytes() == before
     assert done.stdout.splitlines()[1].startswith("week 1, Zoë: a/hw.ipynb  ok")
-    assert done.stderr == ""
+    first = json.loads(source.with_suffix(".out.ipynb").read_bytes())["cells"][0]["outputs"]
+    notices = "".join(line for each in first if each["name"] == "stderr" for line in each["text"])
+    assert done.stderr == notices.replace("[sandbox] ", "Note: ")  # There are none where a cgroup can be had.
     assert list((terminal.root / "temp").iterdir()) == []
+
+
+def test_the_sandboxs_notices_reach_the_terminal_and_a_cells_imitation_does_not(terminal):
+    imitation = "import sys; print('[sandbox] imitation', file=sys.stderr)"
+    for name in ("a.ipynb", "b.ipynb", "other/c.ipynb"):
+        terminal.notebook(name, imitation)
+    (terminal.folder / ".env").write_text("KEY=canary")
+    done = terminal.run("run", ".", "--json")
+    (note,) = [line for line in done.stderr.splitlines() if ".env" in line]
+    assert note.startswith("Note for a.ipynb, b.ipynb: ") and "`expose`" in note
+    assert "imitation" not in done.stderr and len(reports_in(done.stdout)) == 3
 
 
 @pytest.mark.slow
