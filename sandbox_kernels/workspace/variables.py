@@ -52,7 +52,14 @@ def granted(settings: Settings, spec_env: Mapping[str, str], links: Links) -> di
         **dict(settings.env),
     }
     for name, value in values.items():
-        if not name or "=" in name or "\0" in name + value or len(os.fsencode(value)) > _MOST_VALUE_BYTES:
+        try:
+            _, encoded = map(os.fsencode, (name, value))
+        except UnicodeEncodeError as error:
+            raise SettingsError(
+                f"The variable `{one_line(name, 60)}` cannot be set: it is not text in this locale's encoding, "
+                f"{error.encoding}. Correct it in `env` or `env_file`, or set LC_ALL=C.UTF-8."
+            ) from None
+        if not name or "=" in name or "\0" in name + value or len(encoded) > _MOST_VALUE_BYTES:
             raise SettingsError(
                 f"The variable `{one_line(name, 60)}` cannot be set: a name holds no `=`, and a value no "
                 f"NUL and at most {_MOST_VALUE_BYTES:,} bytes. Correct it in `env` or `env_file`."

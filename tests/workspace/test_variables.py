@@ -63,6 +63,11 @@ def test_a_bad_env_file(host, content, words):
     assert "secret" not in str(raised.value)
 
 
+def test_a_value_that_the_locale_cannot_encode(host):
+    with pytest.raises(SettingsError, match=r"`WORD` cannot be set.*encoding"):
+        host.plan(spec_env={"WORD": "\ud800"})
+
+
 @pytest.mark.parametrize(("cpus", "threads"), [(0.5, "1"), (2.5, "3"), (64, "8"), ("unlimited", None)])
 def test_threads_follow_cpus(host, monkeypatch, cpus, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
