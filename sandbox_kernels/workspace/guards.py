@@ -197,6 +197,10 @@ def _hide_unsearched(rules: Rules, unfinished: list[str], closed: list[str], roo
     too_large = f"too large to search for sockets and repositories (over {search.MOST_ENTRIES:,} entries)"
     fix = "To show a folder unsearched, add it to `expose`."
     opening = "Open it with chmod. If it is another user's, `expose` shows it unsearched."
+    if crowded := sorted(roots.intersection(unfinished)):
+        raise SettingsError(
+            f"{listed(crowded)} has too many folders and links to search (over {search.MOST_AT_TOP:,}). {fix}"
+        )
     if len(unfinished) > _MOST_UNSEARCHED:
         [(folder, _)] = collections.Counter(map(os.path.dirname, unfinished)).most_common(1)
         raise SettingsError(f"{one_line(folder)} is {too_large}. {fix}")

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from .names import is_listed
 
 MOST_ENTRIES = 500_000
+MOST_AT_TOP = 100_000
+"""Of the entries right in the roots, how many may be other than plain files. Each is kept in memory."""
 MOST_SECONDS = 20.0
 SOFTWARE_DEPTH = 4
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -48,10 +50,16 @@ class Search:
         self._wants_names = True
 
     def bounded(self, roots: list[str]) -> list[str]:
-        """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short."""
+        """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short.
+
+        If a root itself is too large, it returns that.
+        """
         tops: list[str] = []
+        kept = (tops, self.listed, self.links, self.special)
+        most = sum(map(len, kept)) + MOST_AT_TOP
         for root in roots:
-            self._list_all(root, tops)
+            if any(sum(map(len, kept)) > most for _ in self._list(root, tops)):
+                return [root]
         walks = deque((top, self._walk(top)) for top in sorted(tops))
         while walks and self._spent < MOST_ENTRIES and time.monotonic() < self._started + MOST_SECONDS:
             cost = next(walks[0][1], None)

@@ -177,6 +177,18 @@ def test_long_paths_use_up_the_search_sooner(host, monkeypatch):
     assert "long" in notice and "short" not in notice
 
 
+def test_a_root_may_hold_any_number_of_files_but_not_of_links(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_AT_TOP", 20)
+    for number in range(30):
+        write(host.folder / f"file{number}")
+    assert host.plan(host_environment=False).notices == ()
+    for number in range(30):
+        link(host.folder / f"link{number}", "nowhere")
+    with pytest.raises(SettingsError, match=r"too many folders and links.*`expose`"):
+        host.plan(host_environment=False)
+    assert host.plan(host_environment=False, expose=".").paths.to_guest(str(host.folder / "file1"))
+
+
 def test_too_many_masks_are_refused(host):
     (host.folder / "pipes").mkdir()
     for number in range(1001):
