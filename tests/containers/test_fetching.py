@@ -7,7 +7,7 @@ import pytest
 
 from sandbox_kernels import SandboxStartError
 from sandbox_kernels.images.oci import recipes
-from sandbox_kernels.images.oci.engine import Patience
+from sandbox_kernels.images.oci.engine import Build, Patience
 from tests.containers.rig import images
 from tests.containers.rig.registry import Registry
 from tests.support.kernel import eventually
@@ -105,3 +105,12 @@ def test_bad_usage(terminal):
     assert (
         "lists no dependencies" in terminal.run("image", "build", "python", "--from-project", status=2).stderr
     )
+
+
+def test_a_line_that_a_build_writes_in_pieces_is_one_line_of_progress(docker_engine, tmp_path, monkeypatch):
+    pieces = ("Installed", " 1 package", "\n+ six", "==1\n")
+    monkeypatch.setattr("docker.APIClient.build", lambda *_, **__: ({"stream": each} for each in pieces))
+    said = []
+    with docker_engine.client() as client:
+        client.build(Build(tmp_path, "localhost/test/none", images.BASE), Patience(said.append))
+    assert said == ["Installed 1 package", "+ six==1"]

@@ -73,6 +73,7 @@ class DockerEngine:
         layers: list[str] = []
         steps: list[str] = []
         stopping = threading.Event()
+        unfinished = ""
 
         def request(api: Any) -> Iterable[Record]:
             # Without the cache, every layer but the first is this build's own, and can go if it fails.
@@ -82,6 +83,7 @@ class DockerEngine:
             return cast(Iterable[Record], records)
 
         def take(record: Record) -> None:
+            nonlocal unfinished
             text = record.get("stream", "")
             if result := _STEP_RESULT.fullmatch(text):
                 (steps if result[1] else layers).append(result[2])
@@ -89,7 +91,8 @@ class DockerEngine:
                     stop()
             else:
                 tail.add(text.encode())
-                for line in text.splitlines():
+                *lines, unfinished = re.split("[\r\n]", unfinished[:4096] + text)  # A record is one write.
+                for line in lines:
                     patience.say(line)
 
         def stop() -> None:
