@@ -151,6 +151,7 @@ class DockerDriver:
             options.append("label=disable")  # The alternative is to relabel the caller's files.
         return {
             "NetworkMode": "none",
+            "ExtraHosts": [":".join(each) for each in container.hosts],
             "IpcMode": "private",
             "CgroupnsMode": "private",
             "UsernsMode": "host"

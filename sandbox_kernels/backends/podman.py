@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -26,8 +27,8 @@ _CONTROLLERS = {"memory": "memory", "cpus": "cpu", "pids": "pids"}
 _ISOLATION = (
     *("--network=none", "--ipc=private", "--pid=private", "--uts=private", "--cgroupns=private"),
     *("--cap-drop=all", "--security-opt=no-new-privileges", "--read-only", "--read-only-tmpfs=false"),
-    *("--image-volume=ignore", "--log-driver=none", "--no-healthcheck", "--no-hosts", "--systemd=false"),
-    *("--env-host=false", "--http-proxy=false", "--sdnotify=ignore", "--stop-signal=SIGKILL"),
+    *("--image-volume=ignore", "--log-driver=none", "--no-healthcheck", "--systemd=false"),
+    *("--http-proxy=false", "--sdnotify=ignore", "--stop-signal=SIGKILL"),
     "--init=false",  # The agent is the init. A guest could stop any other process.
 )
 
@@ -89,10 +90,13 @@ class PodmanDriver:
 
     def _options(self, container: Container) -> Iterator[str]:
         yield from _ISOLATION
+        if not self._is_remote:  # A remote client has no such option.
+            yield "--env-host=false"
         yield from ("--interactive", "--pull=never", "--workdir=/", f"--hostname={HOSTNAME}")
         yield from (f"--name={container.name}", f"--label={LABEL}={container.id}")
         yield from (f"--user={container.uid}:{container.gid}", f"--security-opt=seccomp={container.seccomp}")
         yield f"--userns={self._user_namespace(container)}"
+        yield from [f"--add-host={':'.join(each)}" for each in container.hosts] or ["--no-hosts"]
         if container.binds:
             yield "--security-opt=label=disable"  # The alternative is to relabel the caller's files.
         if container.runtime:
@@ -125,7 +129,10 @@ class PodmanDriver:
         return found[0]
 
     def _attach(self, ours: socket.socket, running: Running, cwd: str) -> None:
-        words = ("start", "--attach", "--interactive", "--sig-proxy=false", "--detach-keys=", self._name)
+        # Most remote clients cannot turn detaching off, so they get keys that no data will hold.
+        keys = ",".join(("ctrl-^", *secrets.token_hex(16))) if self._is_remote else ""
+        streams = ("--attach", "--interactive", "--sig-proxy=false", f"--detach-keys={keys}")
+        words = ("start", *streams, self._name)
         if sys.platform == "win32":
             self._client = _through_pipes(self.engine, words, ours)
         else:

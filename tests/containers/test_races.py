@@ -71,33 +71,55 @@ def test_removal_waits_for_a_create_that_outlives_its_gateway(slow_podman, tmp_p
     assert (tmp_path / "log").read_text().split() == ["create", "rm"]
 
 
+@pytest.fixture
+def last_words(engine, target, workspace, tmp_path, monkeypatch):
+    """Starts a container, and swaps its workspace for a link just ahead of the step named `before`."""
+
+    def last_words(before, **settings):
+        for name, value in engine.environ.items():
+            monkeypatch.setenv(name, value)
+        keywords = {"host_environment": False, "spec_env": {}, "session": None, "private": []}
+        chosen = Settings(**target.settings, **settings)
+        plan = prepare(chosen, folder=str(workspace), backend=engine.name, **keywords).plan
+        launch = Launch(secrets.token_hex(8), tmp_path / "launch", time.monotonic() + 600)
+        for folder in (launch.folder, tmp_path / "canary"):
+            folder.mkdir()
+        if before:
+            step = getattr(backend, before)
+
+            def swap_and_go_on(*arguments):
+                workspace.rename(tmp_path / "moved")
+                workspace.symlink_to(tmp_path / "canary")
+                return step(*arguments)
+
+            monkeypatch.setattr(backend, before, swap_and_go_on)
+        instance = backends.load(engine.name).start(plan, launch)
+        try:
+            agent = b"sys.exit('The agent ran.')"
+            with contextlib.suppress(ConnectionError):
+                instance.connect().sendall(b"%010d" % len(agent) + agent)
+            return instance.wait().detail
+        finally:
+            instance.destroy()
+
+    return last_words
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("swapped", [False, True], ids=["left alone", "swapped"])
-def test_a_source_that_is_swapped_for_a_link(engine, target, workspace, tmp_path, monkeypatch, swapped):
-    for name, value in engine.environ.items():
-        monkeypatch.setenv(name, value)
-    keywords = {"host_environment": False, "spec_env": {}, "session": None, "private": []}
-    plan = prepare(Settings(**target.settings), folder=str(workspace), backend=engine.name, **keywords).plan
-    launch = Launch(secrets.token_hex(8), tmp_path / "launch", time.monotonic() + 600)
-    for folder in (launch.folder, tmp_path / "canary"):
-        folder.mkdir()
-    run = backend._run
-
-    def swap_and_run(*arguments):
-        if swapped:
-            workspace.rename(tmp_path / "moved")
-            workspace.symlink_to(tmp_path / "canary")
-        return run(*arguments)
-
-    monkeypatch.setattr(backend, "_identity", lambda *_: (54321, 54321, False))  # As for an ordinary user.
-    monkeypatch.setattr(backend, "_run", swap_and_run)
-    instance = backends.load(engine.name).start(plan, launch)
-    try:
-        agent = b"sys.exit('The agent ran.')"
-        with contextlib.suppress(ConnectionError):
-            instance.connect().sendall(b"%010d" % len(agent) + agent)
-        words = instance.wait().detail
-    finally:
-        instance.destroy()
+@pytest.mark.parametrize("caller", ["ordinary", "root with no stage"])
+def test_a_source_that_is_swapped_for_a_link(last_words, monkeypatch, caller, swapped):
+    if caller == "ordinary":
+        monkeypatch.setattr(backend, "_identity", lambda *_: (54321, 54321, False))
+    else:  # As for a read-only source on a file system that cannot be mapped.
+        monkeypatch.setattr(backend, "_staged", lambda *_: contextlib.nullcontext({}))
+    words = last_words("_run" if swapped else None)
     assert ("was replaced" in words, "The agent ran" in words) == (swapped, not swapped), words
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_read_only_source_that_the_stage_refuses_is_not_mounted_by_its_path(last_words):
+    with pytest.raises(SandboxStartError, match="is a symbolic link"):
+        last_words("_staged", workspace_mode="ro")

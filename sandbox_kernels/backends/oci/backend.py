@@ -99,11 +99,12 @@ def _described(
     shared = [mount for mount in mounts if mount.kind in files.FROM_HOST] if is_mapped else []
     under_gvisor = _expects_gvisor(plan, traits)
     code = prelude.whole_filter() if under_gvisor else prelude.refuse_openat2()
-    # A stage follows no link. Under gVisor and in an engine's VM, inodes have other numbers.
-    if traits.kernel_is_ours and not is_mapped and not under_gvisor:
-        mounts.append(Mount("text", prelude.IDENTITIES, json.dumps(files.identities(mounts))))
-        code += prelude.CHECK_MOUNTS
     with _staged(shared, uid, traits, note, launch.folder) as places:
+        # A stage follows no link. Under gVisor and in an engine's VM, inodes have other numbers.
+        by_path = [mount for mount in mounts if mount.kind in files.FROM_HOST and mount.source not in places]
+        if by_path and traits.kernel_is_ours and not under_gvisor:
+            mounts.append(Mount("text", prelude.IDENTITIES, json.dumps(files.identities(by_path))))
+            code += prelude.CHECK_MOUNTS
         yield Container(
             id=launch.id,
             image=image.id,
@@ -114,6 +115,7 @@ def _described(
             binds=files.binds(mounts, folder, places),
             scratch=tuple(mount.target for mount in mounts if mount.kind == "scratch"),
             volumes=tuple({os.path.normpath(each) for each in image.volumes} - {m.target for m in mounts}),
+            hosts=() if traits.sees_our_files else tuple(files.named_addresses(plan)),
             limits=_within_reach(plan.limits, traits, under_gvisor),
             seccomp=folder / "seccomp.json",
             runtime=runtime,

@@ -42,6 +42,8 @@ class Container:
     """Where to mount a tmpfs of `limits.disk` bytes."""
     volumes: tuple[str, ...]
     """The image's VOLUME folders. Left alone, each would be writable disk space with no bound."""
+    hosts: tuple[tuple[str, str], ...]
+    """Names and their addresses for the engine to put in /etc/hosts, where no bind supplies that file."""
     limits: Limits
     seccomp: Path
     runtime: str | None
@@ -117,6 +119,11 @@ class Driver(Protocol):
         """Kill and remove the container, if there is one. Raises `SandboxStartError` if it may remain."""
 
     def close(self) -> None: ...
+
+
+def signed(status: int) -> int:
+    """From a shell's exit status to `Ending.status`. Linux has 64 signals."""
+    return 128 - status if 128 < status <= 128 + 64 else status
 
 
 def is_gvisor(runtime: str | None) -> bool:

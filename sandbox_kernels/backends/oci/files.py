@@ -19,14 +19,13 @@ FROM_HOST = ("ro", "rw")
 def arrange(plan: Plan, traits: Traits, uid: int, gid: int) -> list[Mount]:
     """One mount for each target. Makes the mount points that the engine would make as root in our folders."""
     if not traits.sees_our_files:
-        if shared := next((mount for mount in plan.mounts if mount.kind in FROM_HOST), None):
-            raise SandboxStartError(
-                f"The engine runs on another machine, so it cannot mount {one_line(shared.source)}. Set "
-                "`workspace_mode` to `copy`, `discard` or `empty`, with no `mounts`, or use a local engine."
-            )
-        return [Mount("scratch", SCRATCH), *(mount for mount in plan.mounts if mount.kind == "scratch")]
+        targets = scratch_only(
+            plan, "An engine on another machine", "leave out `mounts`, or use a local engine"
+        )
+        return [Mount("scratch", target) for target in targets]
+    covers = [Mount("hide-dir", folder) for folder in _closed_parents(plan) if uid]
     topmost: dict[str, Mount] = {}
-    for mount in (Mount("scratch", SCRATCH), *_generated(plan, uid, gid), *plan.mounts):
+    for mount in (Mount("scratch", SCRATCH), *covers, *_generated(plan, uid, gid), *plan.mounts):
         if mount.kind in FROM_HOST:
             _check_source(mount.source)
         if _has_mount_point(mount, _holder(mount.target, topmost)):
@@ -37,6 +36,27 @@ def arrange(plan: Plan, traits: Traits, uid: int, gid: int) -> list[Mount]:
         socket = os.path.realpath(traits.socket)
         topmost |= {target: Mount("hide-file", target) for target in _seen_at(socket, topmost)}
     return sorted(topmost.values(), key=lambda mount: mount.target.count("/"))
+
+
+def scratch_only(plan: Plan, subject: str, instead_of_mounts: str) -> list[str]:
+    """The writable folders of a container that can mount nothing of ours. The words are for the refusal."""
+    if shared := next((mount for mount in plan.mounts if mount.kind in FROM_HOST), None):
+        raise SandboxStartError(
+            f"{subject} cannot mount this machine's {one_line(shared.source)}. Set `workspace_mode` to `copy`, "
+            f"`discard` or `empty`, and {instead_of_mounts}."
+        )
+    wanted = (mount.target for mount in plan.mounts if mount.kind == "scratch")
+    return list(dict.fromkeys((SCRATCH, *_closed_parents(plan), *wanted)))
+
+
+def _closed_parents(plan: Plan) -> list[str]:
+    """The image's own /root admits only uid 0, so it must be covered for a mount below it to be reached."""
+    return ["/root"] if any(mount.target.startswith("/root/") for mount in plan.mounts) else []
+
+
+def named_addresses(plan: Plan) -> list[tuple[str, str]]:
+    """`Plan.hosts` as names and their addresses, for an engine or cluster that writes /etc/hosts itself."""
+    return [(name, address) for address, *names in map(str.split, plan.hosts.splitlines()) for name in names]
 
 
 def without_masks_of_sockets(mounts: list[Mount]) -> list[Mount]:
@@ -59,14 +79,13 @@ def identities(mounts: list[Mount]) -> dict[str, tuple[int, int]]:
 
     found = {}
     for mount in mounts:
-        if mount.kind in FROM_HOST:
-            try:
-                source = launcher.open_without_links(os.fsencode(mount.source))
-            except launcher.Refusal as refusal:
-                raise SandboxStartError(one_line(str(refusal), 2000)) from None
-            status = os.fstat(source)
-            os.close(source)
-            found[mount.target] = status.st_dev, status.st_ino
+        try:
+            source = launcher.open_without_links(os.fsencode(mount.source))
+        except launcher.Refusal as refusal:
+            raise SandboxStartError(one_line(str(refusal), 2000)) from None
+        status = os.fstat(source)
+        os.close(source)
+        found[mount.target] = status.st_dev, status.st_ino
     return found
 
 

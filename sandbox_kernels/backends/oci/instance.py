@@ -17,7 +17,7 @@ from ...guest import vitals
 from ...plan import Limits
 from ..base import Ending, Enforced, Usage, confirmed
 from . import remains
-from .driver import Driver, Running, is_gvisor
+from .driver import Driver, Running, is_gvisor, signed
 
 _SIGKILL = 9
 _WATCH_SECONDS = 0.25
@@ -57,7 +57,7 @@ class ContainerInstance:
         over.set()
         if self._memory_killed:
             return Ending(-_SIGKILL, out_of_memory=True)
-        status = 128 - ended.status if ended.status is not None and ended.status > 128 else ended.status
+        status = ended.status and signed(ended.status)
         if self._destroyed:
             return Ending(status, detail=str(self._running.errors))
         # gVisor is several processes, and the one that the limit kills need not be the one with the status.

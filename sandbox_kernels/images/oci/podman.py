@@ -64,10 +64,7 @@ class PodmanEngine:
 
     def describe(self) -> dict[str, Any]:
         """The `host` part of `podman info`, which is slow enough to ask only when it matters."""
-        answer = self.run("info", "--format", "json")
-        if answer.returncode:
-            raise self.failure("describe itself", answer.stderr)
-        host: dict[str, Any] = json.loads(answer.stdout)["host"]
+        host: dict[str, Any] = json.loads(self.ask("describe itself", "info", "--format", "json"))["host"]
         return host
 
     def spawn(
@@ -92,9 +89,9 @@ class PodmanEngine:
         output, errors = (stream.decode(errors="replace") for stream in streams)
         return subprocess.CompletedProcess(words, process.returncode, output, errors)
 
-    def ask(self, to: str, *words: str, cwd: str = os.sep) -> str:
+    def ask(self, to: str, *words: str) -> str:
         """The output of a command that must succeed."""
-        answer = self.run(*words, cwd=cwd)
+        answer = self.run(*words)
         if answer.returncode:
             raise self.failure(to, answer.stderr)
         return answer.stdout.strip()

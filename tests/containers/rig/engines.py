@@ -17,6 +17,7 @@ import pytest
 
 from sandbox_kernels.images.oci.docker import DockerEngine
 from sandbox_kernels.images.oci.podman import PodmanEngine
+from tests.support.kernel import eventually
 from tests.support.processes import alive
 
 CLONE_NEWNET = 0x40000000
@@ -197,7 +198,8 @@ class PrivatePodman(PrivateEngine):
             # A build runs in the very cgroup that it is given, which must then have no children.
             f'if [ $1 = build ]; then shift; set -- build --cgroup-parent={self.cgroup}/build-$$ "$@"; fi\n'
             f"export CONTAINERS_CONF={folder}/containers.conf CONTAINERS_STORAGE_CONF={folder}/storage.conf\n"
-            f"unset CONTAINER_HOST; export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf\n"
+            f"export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf\n"
+            '[ -n "$CONTAINER_HOST" ] || unset CONTAINER_HOST\n'
             f"""exec {shlex.join(self.inside)} sh -c 'cd "$0" && exec podman "$@"' "$PWD" "$@"\n"""
         )
         os.chmod(self.program, 0o755)
@@ -206,6 +208,25 @@ class PrivatePodman(PrivateEngine):
             "CONTAINER_HOST": "",
             "XDG_RUNTIME_DIR": str(self._shared),
         }
+
+    @contextlib.contextmanager
+    def service(self, url):
+        """Gives the variables that make the command a remote client, as it is with a `podman machine`."""
+        environ = self.environ | {"CONTAINER_HOST": url}
+
+        def answers():
+            asked = subprocess.run(
+                [self.program, "version"], env={"PATH": PATH, **environ}, capture_output=True
+            )
+            return asked.returncode == 0
+
+        serve = [self.program, "system", "service", "--time=0", url]
+        with subprocess.Popen(serve, env={"PATH": PATH, "HOME": str(self.folder)}) as service:
+            try:
+                assert eventually(answers)
+                yield environ
+            finally:
+                service.terminate()
 
     def stop(self):
         self.cli("rm", "--all", "--force", "--time=0")

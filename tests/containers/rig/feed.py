@@ -16,7 +16,7 @@ def serving(listener, handler):
         server.socket, server.daemon_threads = listener, True
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield f"127.0.0.1:{listener.getsockname()[1]}"
+            yield "{}:{}".format(*listener.getsockname())
         finally:
             server.shutdown()
 
@@ -36,15 +36,17 @@ class Proxy(socketserver.StreamRequestHandler):
                     kept = [line for line in headers if b"connection:" not in line.lower()]
                     first = f"{method} {target.split(url.netloc, 1)[1]} HTTP/1.1".encode()
                     server.sendall(b"\r\n".join([first, *kept, b"Connection: close", b"", b""]))
-                self._relay(server)
+                carry(self.request, server)
 
-    def _relay(self, server):
-        other = {self.request: server, server: self.request}
-        while True:
-            for ready in select.select(list(other), [], [])[0]:
-                if not (data := ready.recv(1 << 16)):
-                    return
-                other[ready].sendall(data)
+
+def carry(one, another):
+    """Copy both ways, until either ends."""
+    other = {one: another, another: one}
+    while True:
+        for ready in select.select(list(other), [], [])[0]:
+            if not (data := ready.recv(1 << 16)):
+                return
+            other[ready].sendall(data)
 
 
 @contextlib.contextmanager
