@@ -54,7 +54,8 @@ class KubernetesBackend:
             policies.check(api.network_policies(), manifest["metadata"]["labels"], api.namespace)
         _collect(api)
         with contextlib.ExitStack() as stack:
-            (launch.folder / _NOTE).write_text(json.dumps({"name": name, "address": api.address}), "utf-8")
+            note = {"version": 1, "name": name, "address": api.address}
+            (launch.folder / _NOTE).write_text(json.dumps(note), "utf-8")
             stack.callback(Warden(self.name, launch.folder).dismiss)
             stack.callback(_try_to_remove, api, name, launch.folder)
             api.create(manifest)
@@ -106,7 +107,7 @@ def _await_start(api: Api, name: str, launch: Launch) -> None:
             return
         previous, news = news, trouble.why_waiting(found)
         if news != previous and "unschedulable" in news:
-            launch.progress(news)
+            launch.progress(f"Waiting for room. {news}")
     raise SandboxStartError(f"The pod did not start in time (the `start_timeout` setting). {news}")
 
 

@@ -33,6 +33,19 @@ def test_requests_equal_the_limits_whatever_the_clients_size(tmp_path):
     assert spec["runtimeClassName"] == "gvisor"
 
 
+def test_a_name_of_ours_is_never_pulled(tmp_path):
+    def policy(image):
+        made = pod.manifest(prepare(tmp_path, image=image).plan, "name", {}, 0)
+        return made["spec"]["containers"][0].get("imagePullPolicy")
+
+    assert (policy("localhost/sandbox-kernels/python"), policy(POD["image"])) == ("Never", None)
+
+
+def test_a_login_that_failed_is_not_blamed_on_the_role():
+    said = 'pods is forbidden: User "system:anonymous" cannot list resource "pods"'
+    assert "Log in again" in str(trouble.ApiError(403, "Forbidden", said))
+
+
 def test_a_template_adds_but_lifts_no_limit(tmp_path):
     text = """
 metadata: {labels: {team: a, app.kubernetes.io/managed-by: other}}
@@ -126,6 +139,8 @@ def test_endings_that_the_test_cluster_cannot_cause():
         reason="Evicted", message="The node was low on resource: memory.", containerStatuses=[killed]
     )
     assert pressed.cause == "The pod name was evicted: The node was low on resource: memory."
+    rebooted = {"name": "kernel", "state": {"terminated": {"exitCode": 255, "reason": "Unknown"}}}
+    assert ending(containerStatuses=[rebooted]).status == 255  # No signal has the number 127.
 
 
 @pytest.mark.parametrize(

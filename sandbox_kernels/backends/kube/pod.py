@@ -5,11 +5,12 @@ from __future__ import annotations
 import secrets
 from pathlib import Path
 
-from ...errors import SandboxStartError
 from ...guest.bundle import BOOT
 from ...guest.pod import holder
-from ...plan import HOME, SCRATCH, Plan
-from ...text import one_line
+from ...images.oci import recipes
+from ...plan import HOME, Plan
+from ..oci import files
+from ..oci.driver import HOSTNAME
 from .trouble import Json
 
 CONTAINER = "kernel"
@@ -50,6 +51,7 @@ def manifest(plan: Plan, name: str, template: Json, start_by: float) -> Json:
     uid = (1 << 24) + secrets.randbelow(1 << 30)
     command = [*_PYTHON, _LOADER, _source("bridge/resume.py"), _source("guest/pod/holder.py")]
     container = {
+        **({"imagePullPolicy": "Never"} if (plan.image or "").startswith(recipes.PREFIX) else {}),
         **given,
         "name": CONTAINER,
         "image": plan.image,
@@ -97,10 +99,8 @@ def manifest(plan: Plan, name: str, template: Json, start_by: float) -> Json:
             "terminationGracePeriodSeconds": 2,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "hostname": "sandbox",
-            "hostAliases": [
-                {"ip": ip, "hostnames": names} for ip, *names in map(str.split, plan.hosts.splitlines())
-            ],
+            "hostname": HOSTNAME,
+            "hostAliases": [{"ip": ip, "hostnames": [host]} for host, ip in files.named_addresses(plan)],
             "securityContext": {
                 "runAsUser": uid,
                 "runAsGroup": uid,
@@ -118,14 +118,7 @@ def _source(path: str) -> str:
 
 def _scratch(plan: Plan) -> dict[str, int | None]:
     """Each writable folder, with its size."""
-    if shared := next((mount for mount in plan.mounts if mount.kind in ("ro", "rw")), None):
-        raise SandboxStartError(
-            f"A pod cannot mount {one_line(shared.source)} from this machine. Set `workspace_mode` to `copy`, "
-            "`discard` or `empty`, and put volumes in `pod_template` instead of `mounts`."
-        )
-    targets = [SCRATCH, *(mount.target for mount in plan.mounts if mount.kind == "scratch")]
-    if any(target.startswith("/root/") for target in targets):  # The image's own is closed to our user.
-        targets.append("/root")
+    targets = files.scratch_only(plan, "A pod", "put volumes in `pod_template` instead of `mounts`")
     return {"/dev/shm": plan.limits.memory, **dict.fromkeys(targets, plan.limits.disk)}
 
 

@@ -9,6 +9,7 @@ from ...errors import SandboxStartError
 from ...guest.pod.holder import NETWORK_OPEN
 from ...text import one_line, printable
 from ..base import Ending
+from ..oci.driver import signed
 
 Json = dict[str, Any]
 
@@ -30,7 +31,7 @@ class ApiError(SandboxStartError):
 def _explain(status: int, said: str) -> str:
     if status == 0:
         return f"{said}."
-    if status == 401:
+    if status == 401 or "system:anonymous" in said:  # The client goes on nameless if a login plugin fails.
         return f"The cluster did not accept your credentials: {said}. Log in again, or check KUBECONFIG."
     if "exceeded quota" in said or "failed quota" in said:
         return (
@@ -104,7 +105,7 @@ def ending(pod: Json | None, name: str) -> Ending | None:
             cause="The pod could reach the API server, so this cluster does not enforce its NetworkPolicy. Use a "
             f"network plugin that does, such as Calico or Cilium. {OPT_IN}"
         )
-    return Ending(128 - code if code > 128 else code, detail=detail) if code else outage("")
+    return Ending(signed(code), detail=detail) if code else outage("")
 
 
 def outage(last_problem: str) -> Ending:
