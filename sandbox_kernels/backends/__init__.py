@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import sys
 
+from ..errors import SettingsError
 from ..settings import Settings
 from .base import Backend
 
@@ -18,10 +19,16 @@ def load(name: str) -> Backend:
 
 def choose(settings: Settings) -> Backend:
     """The backend that the settings ask for. `auto` never swaps the user's packages for an image's."""
-    if settings.backend != "auto":
-        return load(settings.backend)
-    if sys.platform == "linux" and settings.image is None:
-        return load("bubblewrap")
+    name = settings.backend
+    if name == "auto" and sys.platform == "linux" and settings.image is None:
+        name = "bubblewrap"
+    if name == "bubblewrap" and settings.runtime:
+        raise SettingsError(
+            f"`runtime` is {settings.runtime}, but bubblewrap has no runtime, and would isolate less than you "
+            "asked for. Set `backend` to `docker`, `podman` or `kubernetes`, or remove `runtime`."
+        )
+    if name != "auto":
+        return load(name)
     from ..images import oci
 
     with contextlib.closing(oci.connect()) as engine:

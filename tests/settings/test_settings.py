@@ -169,6 +169,12 @@ def test_the_minimum_policy_is_enforced_on_a_real_kernel(ceiling, start):
     assert "administrator" in " ".join(result.content["traceback"])
 
 
+@pytest.mark.parametrize("backend", ["auto", "bubblewrap"])
+def test_a_runtime_is_never_dropped_for_bubblewrap(start, backend):
+    with pytest.raises(SettingsError, match="bubblewrap has no runtime"):
+        start(backend=backend, runtime="runsc")
+
+
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert [name for name in settings.DECLARED if f"`{name}`" not in page] == []
