@@ -72,11 +72,12 @@ def start(
         return backend.start(plan, launch), Origin()
     snapshots.users().sweep()
     # A variable that the user gave may be a secret, which nobody has asked to have written to a disk.
-    if prepared.granted or any(each.needs_boot() for each in attendants):
+    if prepared.granted or request.extra_arguments or any(each.needs_boot() for each in attendants):
         return backend.start(plan, launch), Origin()
     shelf = snapshots.cached_starts()
-    more = backend.platform(plan), backend.software(plan, launch), request.extra_arguments
-    key = _cache_key(nameless(plan, request.settings), attendants, *more)
+    key = _cache_key(
+        nameless(plan, request.settings), attendants, backend.platform(plan), backend.software(plan, launch)
+    )
     if key in shelf.ids():
         try:
             (stored := shelf.open(key)).verify(shared=False)  # A boot would use that very file.

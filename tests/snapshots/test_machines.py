@@ -12,10 +12,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import nbformat
 import psutil
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
 
 from sandbox_kernels import (
     AsyncSandbox,
@@ -280,15 +278,6 @@ def test_later_kernels_start_from_a_snapshot_that_holds_nothing_of_the_first(sav
 
     assert saved.start["origin"] == "boot"
     assert len({value(saved.box, "first_draw"), *asyncio.run(main())}) == 3
-
-
-@pytest.mark.thorough
-def test_run_boots_only_for_its_first_notebook(settings, workspace):
-    for name in "ab":
-        nbformat.write(new_notebook(cells=[new_code_cell("6 * 7")]), workspace / f"{name}.ipynb")
-    flags = [f"--{name.replace('_', '-')}={text}" for name, text in settings.items()]
-    subprocess.run([sys.executable, "-m", "sandbox_kernels", "run", workspace, "-j1", *flags], check=True)
-    assert [each["origin"] for each in records("start")[-2:]] == ["boot", "cache"]
 
 
 def test_a_cancelled_snapshot_leaves_nothing_and_forks_do_not_add_up(saved):
