@@ -168,7 +168,7 @@ def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, li
     found = search.Search(skip=roots | software | hidden)
     for root in sorted(filter(rules.firm_access, software)):
         found.software(root)
-    unfinished = found.bounded(sorted(filter(rules.firm_access, roots - rules.exposed)))
+    unfinished = found.bounded(sorted(filter(rules.firm_access, roots - rules.exposed)), search.MOST_AT_TOP)
     found.bounded(sorted(filter(rules.firm_access, roots & rules.exposed)))
     bound = (rules.links.route(path).real for path in search.bound_sockets())
     for path in (*found.special, *(each for each in bound if rules.reach(shares, each) and _is_socket(each))):

@@ -36,7 +36,9 @@ def guard_listed(rules: Rules, shares: list[Share], found: Iterable[str], env_fi
         rules.set(real, Access.READ if real == granted else access)
         if access == Access.HIDDEN and real != granted:
             hidden.append(real)
-            vaults.add(path)  # Not where a link leads, which may be exposed.
+            vaults.add(
+                path if rules.links.suspect(path) else real
+            )  # A guest's link may lead to what is exposed.
         for each in _marked(path, roots):
             rules.set(each, Access.READ)
     return hidden

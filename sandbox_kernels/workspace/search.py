@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ from .names import is_listed
 
 MOST_ENTRIES = 500_000
 MOST_AT_TOP = 100_000
-"""Of the entries right in the roots, how many may be other than plain files. Each is kept in memory."""
+"""How many entries right in unexposed roots may be other than plain files. Each is kept in memory."""
 MOST_SECONDS = 20.0
 SOFTWARE_DEPTH = 4
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -49,14 +50,14 @@ class Search:
         self.listed, self.links, self.folders = kept
         self._wants_names = True
 
-    def bounded(self, roots: list[str]) -> list[str]:
+    def bounded(self, roots: list[str], most_at_top: float = math.inf) -> list[str]:
         """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short.
 
-        If a root itself is too large, it returns that.
+        If a root takes what is kept of their own entries past `most_at_top`, it returns that root and searches no more.
         """
         tops: list[str] = []
         kept = (tops, self.listed, self.links, self.special)
-        most = sum(map(len, kept)) + MOST_AT_TOP
+        most = sum(map(len, kept)) + most_at_top
         for root in roots:
             if any(sum(map(len, kept)) > most for _ in self._list(root, tops)):
                 return [root]

@@ -168,6 +168,13 @@ def test_a_link_with_a_secrets_name_uncovers_nothing_in_an_exposed_folder(host, 
     assert host.plan(expose=exposed).paths.to_guest(str(secret)) is None
 
 
+def test_exposing_the_users_own_link_to_a_folder_of_keys_shows_the_keys(host):
+    key = write(host.home / "dotfiles/ssh/id_rsa")
+    link(host.home / ".ssh", "dotfiles/ssh")
+    assert host.plan(mounts=["~"]).paths.to_guest(str(key)) is None
+    assert host.plan(mounts=["~"], expose=["~/.ssh"]).paths.to_guest(str(key))
+
+
 def test_long_paths_use_up_the_search_sooner(host, monkeypatch):
     monkeypatch.setattr(search, "MOST_ENTRIES", 2000)
     for folder in (host.folder / "short", host.folder.joinpath("long", *["x" * 250] * 12)):
@@ -186,7 +193,9 @@ def test_a_root_may_hold_any_number_of_files_but_not_of_links(host, monkeypatch)
         link(host.folder / f"link{number}", "nowhere")
     with pytest.raises(SettingsError, match=r"too many folders and links.*`expose`"):
         host.plan(host_environment=False)
-    assert host.plan(host_environment=False, expose=".").paths.to_guest(str(host.folder / "file1"))
+    secret = write(host.folder / "sub/.env")
+    paths = host.plan(host_environment=False, expose=".").paths
+    assert paths.to_guest(str(host.folder / "file1")) and paths.to_guest(str(secret)) is None
 
 
 def test_too_many_masks_are_refused(host):
