@@ -22,10 +22,10 @@ def choose(settings: Settings) -> Backend:
     name = settings.backend
     if name == "auto" and sys.platform == "linux" and settings.image is None:
         name = "bubblewrap"
-    if name == "bubblewrap" and settings.runtime:
+    if name in ("bubblewrap", "qemu", "firecracker") and settings.runtime:
         raise SettingsError(
-            f"`runtime` is {settings.runtime}, but bubblewrap has no runtime, and would isolate less than you "
-            "asked for. Set `backend` to `docker`, `podman` or `kubernetes`, or remove `runtime`."
+            f"`runtime` is {settings.runtime}, but {name} has no runtime. Set `backend` to `docker`, "
+            "`podman` or `kubernetes`, or remove `runtime`."
         )
     if name != "auto":
         return load(name)

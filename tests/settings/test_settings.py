@@ -169,9 +169,9 @@ def test_the_minimum_policy_is_enforced_on_a_real_kernel(ceiling, start):
     assert "administrator" in " ".join(result.content["traceback"])
 
 
-@pytest.mark.parametrize("backend", ["auto", "bubblewrap"])
-def test_a_runtime_is_never_dropped_for_bubblewrap(start, backend):
-    with pytest.raises(SettingsError, match="bubblewrap has no runtime"):
+@pytest.mark.parametrize("backend", ["auto", "bubblewrap", "qemu", "firecracker"])
+def test_a_runtime_is_never_dropped(start, backend):
+    with pytest.raises(SettingsError, match="has no runtime"):
         start(backend=backend, runtime="runsc")
 
 
