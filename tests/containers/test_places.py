@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 import socket
 import socketserver
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from tests.support.kernel import Kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+_ESTABLISHED = "01"
+
 
 @pytest.fixture
 def under_root():
@@ -24,10 +28,19 @@ def under_root():
     shutil.rmtree(folder)
 
 
+def _owner(host, port):
+    """The uid of the TCP socket that has this address."""
+    address = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    return next((int(row[7]) for row in rows if row[1] == address and row[3] == _ESTABLISHED), None)
+
+
 @contextlib.contextmanager
 def _over_tcp(docker_engine):
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
+            if _owner(*self.client_address) != os.getuid():  # The engine would make any other user root.
+                return
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as engine:
                 engine.connect(f"{docker_engine.folder}/docker.sock")
                 carry(self.request, engine)
@@ -77,7 +90,7 @@ def test_a_far_engine_finds_a_forwarded_port_by_name(far_target, workspace):
             assert kernel.value(rig.exchange("db.localhost", database.port)) == "hello ping bye"
 
 
-def test_podman_through_its_service_passes_any_bytes(podman_engine, podman_backend, workspace):
+def test_podman_through_its_service(podman_engine, podman_backend, workspace):
     keys_that_detach = "\x10\x11"
     with (
         podman_engine.service(f"unix://{podman_engine.folder}/service.sock") as environ,
