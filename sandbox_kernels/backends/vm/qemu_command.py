@@ -22,8 +22,9 @@ _EMULATED_CPU = (
     "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,pks=off,umip=off,mpx=off,xsaveopt=off"
 )
 # An emulator does not speculate, and reuses its translation of a library that is mapped at the same address.
+# It does not see virtiofsd write to a page, and would run the code that was there before, had the guest not cleared it.
 _EMULATED_ARGUMENTS = (
-    " mitigations=off norandmaps randomize_kstack_offset=off init_on_alloc=0 cryptomgr.notests preempt=none"
+    " mitigations=off norandmaps randomize_kstack_offset=off init_on_alloc=1 cryptomgr.notests preempt=none"
 )
 _FIXED_OPTIONS = (
     *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
