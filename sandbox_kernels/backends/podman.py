@@ -120,7 +120,9 @@ class PodmanDriver:
         if limits.cpus:
             yield f"--cpus={limits.cpus}"
         yield f"--pids-limit={limits.pids or 0}"
-        yield f"--shm-size={limits.memory or psutil.virtual_memory().total}"
+        # Podman 5's own is read-only without `--read-only-tmpfs`, which would add folders that have no bound.
+        shared = f"tmpfs-size={limits.memory or psutil.virtual_memory().total}"
+        yield _mount("type=tmpfs", "dst=/dev/shm", "notmpcopyup", "noexec", "tmpfs-mode=1777", shared)
 
     def _inspect(self) -> dict[str, Any]:
         found: list[dict[str, Any]] = json.loads(
