@@ -5,7 +5,7 @@ set -e
 /bin/busybox mount -t proc proc /proc
 /bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
-modprobe -a $(cat /modules)
+modprobe -qa $(cat /modules) || true # Some kernels have one built in.
 chown 0:104 /dev/kvm /dev/vhost-vsock
 chmod 660 /dev/kvm /dev/vhost-vsock
 ip link set lo up
