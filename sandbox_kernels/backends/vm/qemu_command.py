@@ -63,6 +63,8 @@ class Command:
             self.devices = (accelerators.KVM_DEVICE,)
             # Without nested virtualisation and performance counters, the guest meets much less of KVM.
             self.argv += ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off,pmu=off"]
+            # The guest uses neither, and Linux 6.12 takes the old timer's first tick for a division by zero.
+            self.add("-machine", "pic=off,pit=off")
         else:
             self.argv += ["-accel", "tcg,tb-size=128", "-cpu", f"{_EMULATED_CPU},svm=off"]
         self.add("-smp", str(vcpus))
