@@ -37,10 +37,10 @@ def _add_vsock(command: Command, kind: str, launch: Launch, processes: Processes
     )
     folder = launch.folder.resolve() / "vsock"
     folder.mkdir()
-    processes.start(
-        [daemon, f"--guest-cid={vsock.UNIX_CID}", "--socket=/run/vmm", f"--uds-path=/run/{vsock.UNIX_NAME}"],
-        [Mount("rw", "/run", str(folder))],
-    )
+    options = [f"--guest-cid={vsock.UNIX_CID}", "--socket=/run/vmm", f"--uds-path=/run/{vsock.UNIX_NAME}"]
+    # Newer Linux sends a packet of 32K or more in pieces, and the daemon then drops it. This keeps packets smaller.
+    options.append("--tx-buffer-size=16384")
+    processes.start([daemon, *options], [Mount("rw", "/run", str(folder))])
     command.add_helper(
         "vsock", vsock.dial_when_ready(folder, "vmm", launch, processes), "vhost-user-vsock-device"
     )
