@@ -8,11 +8,13 @@ import psutil
 
 
 def alive(processes):
-    """Those of `processes` that still run."""
+    """Those of `processes` that still run. A zombie keeps its files and locks until its last thread has gone."""
     found = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            if process.is_running() and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
                 found.append(process)
     return found
 
