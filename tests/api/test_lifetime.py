@@ -23,6 +23,7 @@ from sandbox_kernels.client.api import kernel
 from sandbox_kernels.client.api.private import PrivateFolder
 from sandbox_kernels.control import registry
 from tests.support import processes
+from tests.support.cells import until_it_prints
 
 SLEEP = "import time; print('asleep', flush=True); time.sleep(100)"
 DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n" + SLEEP
@@ -31,13 +32,6 @@ DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n" + SLEEP
 def call_gateway(op):
     (gateway,) = registry.live_gateways()
     return gateway.call(op)
-
-
-async def until_asleep(box, code):
-    asleep = asyncio.Event()
-    cell = asyncio.create_task(box.run(code, on_output=lambda output: asleep.set()))
-    await asleep.wait()
-    return cell
 
 
 @pytest.mark.slow
@@ -78,7 +72,7 @@ def test_after_any_death_the_next_cell_runs_and_files_remain(temporary, home):
 def test_cancelling_interrupts_and_then_kills(monkeypatch):
     async def main():
         async with AsyncSandbox() as box:
-            running = await until_asleep(box, "x = 1\n" + SLEEP)
+            running = await until_it_prints(box, "x = 1\n" + SLEEP)
             queued = asyncio.create_task(box.run("x = 2"))
             await asyncio.sleep(0)
             queued.cancel()
@@ -92,16 +86,16 @@ def test_cancelling_interrupts_and_then_kills(monkeypatch):
             assert (await box.run("x")).result == "1"
 
             monkeypatch.setattr(kernel, "_INTERRUPT_SECONDS", 0.1)
-            (await until_asleep(box, DEAF)).cancel()
+            (await until_it_prints(box, DEAF)).cancel()
             cell = await box.run("x")
             assert (cell.error.name, cell.state_lost) == ("NameError", True)
 
-            running = await until_asleep(box, DEAF)
+            running = await until_it_prints(box, DEAF)
             await box.restart()
             assert (await running).error.name == "SandboxDied"
             assert not (await box.run("1")).state_lost
 
-            running = await until_asleep(box, DEAF)
+            running = await until_it_prints(box, DEAF)
         assert (await running).error.name == "SandboxDied"
 
     asyncio.run(main())

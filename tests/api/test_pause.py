@@ -7,6 +7,7 @@ import pytest
 from sandbox_kernels import AsyncSandbox, SandboxError
 from sandbox_kernels.client.api import kernel
 from sandbox_kernels.control import live_gateways
+from tests.support.cells import until_it_prints
 
 STATE = "open(f'/proc/{child.pid}/stat').read().split()[2]"
 
@@ -31,10 +32,7 @@ def test_a_paused_sandbox_refuses_work_and_keeps_what_a_cell_had_stopped(box):
 def test_a_paused_sandbox_can_be_cancelled_restarted_killed_and_closed(monkeypatch):
     async def main():
         async with AsyncSandbox() as box:
-            began = asyncio.Event()
-            code = "import time\nkept = 1\nprint(flush=True)\ntime.sleep(600)"
-            cell = asyncio.create_task(box.run(code, on_output=lambda output: began.set()))
-            await began.wait()
+            cell = await until_it_prints(box, "import time\nkept = 1\nprint(flush=True)\ntime.sleep(600)")
             await box.pause()
             cell.cancel()
             await asyncio.sleep(3 * kernel._INTERRUPT_SECONDS)  # A cell that is not paused gets two.
