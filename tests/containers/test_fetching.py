@@ -63,7 +63,7 @@ def test_a_cancelled_pull(shell, engine, leaves_nothing, number):
         process = shell.start("image", "build", "bash", "--base", registry.image, preexec_fn=_heed_sigint)
         news = {"docker": " of 4M", "podman": "Copying blob"}[engine.name]
         assert any(news in line for line in process.stderr)
-        assert registry.stalled.wait(30)
+        assert registry.stalled.wait(30) and not registry.abandoned.is_set()
         process.send_signal(number)
         assert process.wait() != 0 and registry.abandoned.wait(30)
     assert "Traceback" not in process.stderr.read()

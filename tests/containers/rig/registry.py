@@ -1,4 +1,4 @@
-"""A registry on an engine's own loopback, with one small image. It can hold a download half-way."""
+"""A registry on an engine's own loopback, with one small image. It can stall a download half-way."""
 
 import contextlib
 import hashlib
@@ -7,6 +7,7 @@ import io
 import json
 import os
 import platform
+import select
 import tarfile
 import threading
 
@@ -87,8 +88,15 @@ class Registry(contextlib.ExitStack):
                 self.wfile.write(data[: len(data) // 2])
                 registry.stalled.set()
                 with contextlib.suppress(OSError):
-                    self.rfile.read(1)
+                    self.trickle(data[len(data) // 2 :])
                 registry.abandoned.set()
+
+            def trickle(self, rest):
+                """Until the engine hangs up. Docker closes a cancelled download only when more of it comes."""
+                for byte in rest:
+                    if select.select([self.connection], [], [], 0.2)[0]:
+                        return
+                    self.wfile.write(bytes([byte]))
 
             def log_message(self, *_):
                 pass
