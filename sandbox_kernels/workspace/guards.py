@@ -37,6 +37,7 @@ def guard_settings(rules: Rules, settings: Settings) -> None:
         link = rules.links.suspect(path)
         # Where a guest's link leads stays covered: the guest would be choosing what is lifted.
         rules.exposed.add(link or route.real)
+        rules.exposed_links.update(() if link else (place for place, _ in route.links))
     rules.lifted |= rules.exposed
     if settings.env_file:
         rules.guard(settings.env_file, Access.READ)
@@ -168,8 +169,8 @@ def guard_contents(rules: Rules, shares: list[Share]) -> tuple[search.Search, li
     found = search.Search(skip=roots | software | hidden)
     for root in sorted(filter(rules.firm_access, software)):
         found.software(root)
-    unfinished = found.bounded(sorted(filter(rules.firm_access, roots - rules.exposed)), search.MOST_AT_TOP)
-    found.bounded(sorted(filter(rules.firm_access, roots & rules.exposed)))
+    unfinished = found.bounded(sorted(filter(rules.firm_access, roots - rules.exposed)))
+    found.exposed(sorted(filter(rules.firm_access, roots & rules.exposed)))
     bound = (rules.links.route(path).real for path in search.bound_sockets())
     for path in (*found.special, *(each for each in bound if rules.reach(shares, each) and _is_socket(each))):
         if path not in rules.built_in and path not in rules.firm:

@@ -36,9 +36,8 @@ def guard_listed(rules: Rules, shares: list[Share], found: Iterable[str], env_fi
         rules.set(real, Access.READ if real == granted else access)
         if access == Access.HIDDEN and real != granted:
             hidden.append(real)
-            vaults.add(
-                path if rules.links.suspect(path) else real
-            )  # A guest's link may lead to what is exposed.
+            # Any other link may be a guest's, and lead to a folder that is exposed for another reason.
+            vaults.add(real if path in rules.exposed_links else path)
         for each in _marked(path, roots):
             rules.set(each, Access.READ)
     return hidden

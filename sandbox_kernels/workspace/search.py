@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import time
@@ -10,11 +9,13 @@ from collections import deque
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
+from ..errors import SettingsError
+from ..text import one_line
 from .names import is_listed
 
 MOST_ENTRIES = 500_000
 MOST_AT_TOP = 100_000
-"""How many entries right in unexposed roots may be other than plain files. Each is kept in memory."""
+"""How many entries right in the roots may be other than plain files. Each is kept in memory."""
 MOST_SECONDS = 20.0
 SOFTWARE_DEPTH = 4
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -50,17 +51,38 @@ class Search:
         self.listed, self.links, self.folders = kept
         self._wants_names = True
 
-    def bounded(self, roots: list[str], most_at_top: float = math.inf) -> list[str]:
+    def bounded(self, roots: list[str]) -> list[str]:
         """Search the folders in `roots` by turns. Returns those, the largest, that the bound cut short.
 
-        If a root takes what is kept of their own entries past `most_at_top`, it returns that root and searches no more.
+        If a root takes their own entries past `MOST_AT_TOP`, it returns that root and searches no more.
         """
         tops: list[str] = []
         kept = (tops, self.listed, self.links, self.special)
-        most = sum(map(len, kept)) + most_at_top
+        most = sum(map(len, kept)) + MOST_AT_TOP
         for root in roots:
             if any(sum(map(len, kept)) > most for _ in self._list(root, tops)):
                 return [root]
+        return self._by_turns(tops)
+
+    def exposed(self, roots: list[str]) -> None:
+        """Like `bounded`, for roots that are shown in any case. Raises `SettingsError`.
+
+        Their own folders and links past `MOST_AT_TOP` are passed over, but no entry that needs covering.
+        """
+        tops: list[str] = []
+        most_links = len(self.links) + MOST_AT_TOP
+        most_covered = len(self.listed) + len(self.special) + MOST_AT_TOP
+        for root in roots:
+            for _ in self._list(root, tops):
+                del tops[MOST_AT_TOP:], self.links[most_links:]
+                if len(self.listed) + len(self.special) > most_covered:
+                    raise SettingsError(
+                        f"{one_line(root)} holds over {MOST_AT_TOP:,} sockets, FIFOs and protected or "
+                        "hidden names. Move them to a folder of their own, and add that to `hide`."
+                    )
+        self._by_turns(tops)
+
+    def _by_turns(self, tops: list[str]) -> list[str]:
         walks = deque((top, self._walk(top)) for top in sorted(tops))
         while walks and self._spent < MOST_ENTRIES and time.monotonic() < self._started + MOST_SECONDS:
             cost = next(walks[0][1], None)

@@ -168,6 +168,12 @@ def test_a_link_with_a_secrets_name_uncovers_nothing_in_an_exposed_folder(host, 
     assert host.plan(expose=exposed).paths.to_guest(str(secret)) is None
 
 
+def test_a_link_from_an_earlier_rw_mount_uncovers_nothing_in_an_exposed_folder(host):
+    secret = write(host.outside / "big/.env")
+    link(host.outside / ".aws", "big")
+    assert host.plan(mounts=host.outside, expose=secret.parent).paths.to_guest(str(secret)) is None
+
+
 def test_exposing_the_users_own_link_to_a_folder_of_keys_shows_the_keys(host):
     key = write(host.home / "dotfiles/ssh/id_rsa")
     link(host.home / ".ssh", "dotfiles/ssh")
@@ -196,6 +202,34 @@ def test_a_root_may_hold_any_number_of_files_but_not_of_links(host, monkeypatch)
     secret = write(host.folder / "sub/.env")
     paths = host.plan(host_environment=False, expose=".").paths
     assert paths.to_guest(str(host.folder / "file1")) and paths.to_guest(str(secret)) is None
+
+
+def test_an_exposed_roots_links_are_not_all_kept_and_crowd_out_no_secret(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_AT_TOP", 20)
+    secrets = [write(host.folder / name) for name in (".env", "sub/.env")]
+    for number in range(3000):
+        link(host.folder / f"link{number}", "nowhere")
+    prepared = host.plan(host_environment=False, expose=".")
+    assert [prepared.paths.to_guest(str(each)) for each in secrets] == [None, None]
+    assert len(prepared.survey.links) <= 20
+
+
+def test_an_exposed_roots_folders_are_not_all_kept_and_crowd_out_no_secret_beside_them(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_AT_TOP", 20)
+    secret = write(host.folder / ".env")
+    for number in range(300):
+        (host.folder / f"folder{number}").mkdir()
+    prepared = host.plan(host_environment=False, expose=".")
+    assert prepared.paths.to_guest(str(secret)) is None
+    assert len(prepared.survey.folders) <= 21
+
+
+def test_an_exposed_root_with_too_much_to_cover_is_refused(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_AT_TOP", 20)
+    for number in range(30):
+        write(host.folder / f"{number}.env")
+    with pytest.raises(SettingsError, match="over 20 sockets, FIFOs and protected or hidden names"):
+        host.plan(host_environment=False, expose=".")
 
 
 def test_too_many_masks_are_refused(host):
