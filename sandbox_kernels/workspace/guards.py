@@ -15,7 +15,7 @@ from ..text import one_line
 from . import search
 from .environment import Environment, is_conda, split_path
 from .links import create_empty, names_in, read_text
-from .paths import below, listed, within
+from .paths import below, lineage, listed, within
 from .places import Places
 from .rules import Access, Rules, Share, deepest_existing
 
@@ -37,7 +37,8 @@ def guard_settings(rules: Rules, settings: Settings) -> None:
         link = rules.links.suspect(path)
         # Where a guest's link leads stays covered: the guest would be choosing what is lifted.
         rules.exposed.add(link or route.real)
-        rules.exposed_links.update(() if link else (place for place, _ in route.links))
+        for folder, name in () if link else map(os.path.split, lineage(path)):
+            rules.exposed_links.add(os.path.join(rules.links.route(folder).real, name))
     rules.lifted |= rules.exposed
     if settings.env_file:
         rules.guard(settings.env_file, Access.READ)

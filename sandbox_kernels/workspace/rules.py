@@ -52,7 +52,7 @@ class Rules:
     exposed: set[str] = field(default_factory=set)
     """The lifted paths that are shown even if they cannot be searched."""
     exposed_links: set[str] = field(default_factory=set)
-    """The links through which `expose` names a path."""
+    """Where each part of a path in `expose` lies. A link there is one that the user named."""
     frozen: set[str] = field(default_factory=set)
     """Read-only folders that show only the entries they had at the start, so that no later name appears."""
     held_links: dict[str, bool] = field(default_factory=dict)

@@ -74,13 +74,15 @@ class Search:
         most_covered = len(self.listed) + len(self.special) + MOST_AT_TOP
         for root in roots:
             for _ in self._list(root, tops):
-                del tops[MOST_AT_TOP:], self.links[most_links:]
+                if len(tops) > 2 * MOST_AT_TOP:
+                    tops[:] = sorted(tops)[:MOST_AT_TOP]  # The search starts with these.
+                del self.links[most_links:]
                 if len(self.listed) + len(self.special) > most_covered:
                     raise SettingsError(
-                        f"{one_line(root)} holds over {MOST_AT_TOP:,} sockets, FIFOs and protected or "
-                        "hidden names. Move them to a folder of their own, and add that to `hide`."
+                        f"With {one_line(root)}, the folders in `expose` hold over {MOST_AT_TOP:,} sockets, "
+                        "FIFOs and protected or hidden names. Move them to a subfolder, and `hide` it."
                     )
-        self._by_turns(tops)
+        self._by_turns(sorted(tops)[:MOST_AT_TOP])
 
     def _by_turns(self, tops: list[str]) -> list[str]:
         walks = deque((top, self._walk(top)) for top in sorted(tops))

@@ -174,6 +174,14 @@ def test_a_link_from_an_earlier_rw_mount_uncovers_nothing_in_an_exposed_folder(h
     assert host.plan(mounts=host.outside, expose=secret.parent).paths.to_guest(str(secret)) is None
 
 
+def test_a_link_that_expose_only_passes_through_uncovers_nothing(host):
+    secret = write(host.outside / "big/.env")
+    link(host.outside / ".aws", "big")
+    link(host.outside / "current", ".aws")
+    prepared = host.plan(mounts=host.outside, expose=host.outside / "current")
+    assert prepared.paths.to_guest(str(secret)) is None
+
+
 def test_exposing_the_users_own_link_to_a_folder_of_keys_shows_the_keys(host):
     key = write(host.home / "dotfiles/ssh/id_rsa")
     link(host.home / ".ssh", "dotfiles/ssh")
@@ -222,6 +230,15 @@ def test_an_exposed_roots_folders_are_not_all_kept_and_crowd_out_no_secret_besid
     prepared = host.plan(host_environment=False, expose=".")
     assert prepared.paths.to_guest(str(secret)) is None
     assert len(prepared.survey.folders) <= 21
+
+
+def test_exposed_folders_are_searched_in_the_order_of_their_paths(host, monkeypatch):
+    monkeypatch.setattr(search, "MOST_AT_TOP", 20)
+    secrets = [write(host.folder / name) for name in (".streamlit/secrets.toml", "app/config/.env")]
+    for number in range(3000):
+        (host.folder / f"sample{number}").mkdir()
+    paths = host.plan(host_environment=False, expose=[".", "app"]).paths
+    assert [paths.to_guest(str(each)) for each in secrets] == [None, None]
 
 
 def test_an_exposed_root_with_too_much_to_cover_is_refused(host, monkeypatch):
