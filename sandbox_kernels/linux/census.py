@@ -76,6 +76,11 @@ class Census:
         memory = _kilobytes(status, b"RssAnon:", b"RssShmem:", b"VmSwap:", b"VmPTE:")
         return Process(pid, threads, seconds, memory, _kilobytes(status, b"VmHWM:"), folder)
 
+    def memory_now(self, process: Process) -> int:
+        """A new reading of `process.memory`. Nothing, once it has begun to end."""
+        now = self._process(process.pid)
+        return now.memory if now else 0
+
     def scratch_bytes(self) -> int:
         total = 0
         for status in map(os.fstatvfs, self._scratch):

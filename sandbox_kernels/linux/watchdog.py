@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 import time
+from collections.abc import Container
 
 from ..plan import Limits
 from .census import Census, Process
@@ -17,6 +18,12 @@ _EXACT_LOOK_SHARE = 0.02
 """The share of a CPU spent on exact figures while the sandbox is within its limit."""
 
 _Member = tuple[Census, Process]
+
+
+def _exact_sizes(members: list[_Member], memfds: Container[int]) -> dict[_Member, int]:
+    """A process that ends meanwhile leaves its share of pages to the others, so it must not count too."""
+    shares = [(census, process, census.own_share(process, memfds)) for census, process in members]
+    return {(census, process): min(share, census.memory_now(process)) for census, process, share in shares}
 
 
 class Watchdog:
@@ -113,7 +120,7 @@ class Watchdog:
         rough = len(living) > 2
         if (limit and total > limit) or (rough and time.monotonic() > self._next_exact_look):
             started = time.thread_time()
-            sizes = {(census, process): census.own_share(process, memfds) for census, process in living}
+            sizes = _exact_sizes(living, memfds)
             self._next_exact_look = time.monotonic() + (time.thread_time() - started) / _EXACT_LOOK_SHARE
             total, rough = files + sum(sizes.values()), False
         self._memory_bound = total

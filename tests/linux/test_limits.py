@@ -84,6 +84,24 @@ def test_shared_pages_count_once(caller):
         assert 50 << 20 < outcome.usage["peak_memory"] < 96 << 20
 
 
+def test_workers_that_end_while_they_are_counted_get_no_process_killed(caller):
+    code = """
+        import os, time
+        data = b"x" * (50 << 20)
+        for _ in range(25):
+            for _ in range(3):
+                if os.fork() == 0:
+                    {work}
+                    os._exit(0)
+            for _ in range(3):
+                os.wait()
+    """
+    sharing = caller.run(code.format(work="time.sleep(0.02)"), limits=MEMORY)
+    assert (sharing.status, sharing.usage["oom_kills"]) == (0, 0)
+    greedy = caller.run(code.format(work="more = b'y' * (60 << 20); time.sleep(0.05)"), limits=MEMORY)
+    assert greedy.usage["oom_kills"] > 0
+
+
 def test_only_the_greedy_process_dies(caller):
     code = (
         "import os, time\nif os.fork() == 0:\n data = b'x' * (300 << 20); time.sleep(20)\nprint(os.wait()[1])"
